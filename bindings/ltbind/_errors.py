@@ -1,0 +1,49 @@
+"""The exceptions of ltbind. All of them can be pickled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class Error(Exception):
+    """The base of every error that ltbind defines."""
+
+    __module__ = "ltbind"
+
+
+class LibraryNotFoundError(Error):
+    """No usable copy of a library was found. `tried` lists the places, each with its reason."""
+
+    __module__ = "ltbind"
+
+    def __init__(self, message: str, tried: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.tried = tuple(tried)
+
+
+class SymbolNotFoundError(Error):
+    """The loaded release does not export this function. Its other functions still work."""
+
+    __module__ = "ltbind"
+
+
+class StatusError(Error):
+    """The C function named `function` returned `status`; `reason` is the library's own text."""
+
+    __module__ = "ltbind"
+
+    def __init__(self, function: str, status: int, reason: str | None = None) -> None:
+        name = getattr(status, "name", None)
+        text = f"{name} ({int(status)})" if name else f"status {status}"
+        super().__init__(f"{function} returned {text}" + (f": {reason}" if reason else ""))
+        self.function = function
+        self.status = status
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.function, self.status, self.reason), self.__dict__
+
+
+class UnsupportedError(Error):
+    """The request breaks a rule of the GPU or the library. The message names the way out."""
+
+    __module__ = "ltbind"
