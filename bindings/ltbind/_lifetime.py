@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Callable
 
-from ltbind._libraries import Library
+from ltbind._libraries import Library, _Side
 
 
 def finalize(owner: object, library: Library, destroy: Callable[[], object]) -> Callable[[], None]:
@@ -15,16 +15,15 @@ def finalize(owner: object, library: Library, destroy: Callable[[], object]) -> 
     dropped. `destroy` must not refer to `owner`. Whatever it does refer to, a parent for
     example, outlives it, even when both are garbage in one cycle.
     """
-    side, pid = library._epoch, os.getpid()
-
-    def run() -> None:
-        if os.getpid() != pid:
-            return
-        if library._epoch is side:
-            destroy()
-        elif side in library._sides:
-            side.deferred.append(run)
-
-    finalizer = weakref.finalize(owner, run)
+    finalizer = weakref.finalize(owner, _run, library, library._epoch, os.getpid(), destroy)
     finalizer.atexit = False
     return finalizer
+
+
+def _run(library: Library, side: _Side, pid: int, destroy: Callable[[], object]) -> None:
+    if os.getpid() != pid:
+        return
+    if library._epoch is side:
+        destroy()
+    elif side in library._sides:
+        side.deferred.append(lambda: _run(library, side, pid, destroy))
