@@ -1,0 +1,106 @@
+"""Turns the emulator's Python functions into C entry points.
+
+Each function has the C name and takes the `Gpu`, then every C argument as an int. It raises
+`Refusal` for a bad status, and returns None for success or else the C function's value.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from ltbind import _libraries
+from ltbind.testing._gpu import VERSIONS, Gpu, NotEmulated, Refusal
+from ltbind.testing._lt.library import log
+from ltbind.testing._twins import ENTRY_POINTS
+
+_MODULES = {
+    "cuda": ("_driver.device", "_driver.memory", "_driver.streams", "_driver.kernels"),
+    "cublaslt": ("_lt.library", "_lt.descriptors", "_lt.algorithms", "_lt.matmul", "_lt.transform"),
+    "cusparselt": (
+        "_splt.library",
+        "_splt.descriptors",
+        "_splt.plans",
+        "_splt.compression",
+        "_splt.matmul",
+    ),
+    "cusparse": ("_splt.library",),
+}
+
+
+def plain_name(name: str) -> str:
+    return name.removesuffix("_v2")
+
+
+def _handler(key: str, name: str) -> Callable[..., Any] | None:
+    for module in _MODULES[key]:
+        if handler := vars(import_module(f"ltbind.testing.{module}")).get(name):
+            return handler  # type: ignore[no-any-return]
+    if name in ENTRY_POINTS:
+        return lambda gpu, *args: ENTRY_POINTS[name](*args)
+    return None
+
+
+@cache
+def fallible_functions() -> frozenset[str]:
+    """The emulated functions that return a status."""
+    return frozenset(
+        plain_name(name)
+        for key in VERSIONS
+        for library in [getattr(_libraries, key)]
+        for name, signature in library._facts.SIGNATURES.items()
+        if _handler(key, plain_name(name)) and library.ffi.typeof(signature).result.kind == "enum"
+    )
+
+
+def resolve(gpu: Gpu, key: str, name: str) -> Callable[..., Any] | None:
+    """The entry point `name`, or None if the release that we pose as does not export it."""
+    library = getattr(_libraries, key)
+    facts = library._facts
+    if key in ("cublaslt", "cusparselt") and library._release not in facts.EXPORTS.get(name, ()):
+        return None
+    ffi, plain = library.ffi, plain_name(name)
+    handler = _handler(key, plain) or _missing
+    signature = ffi.typeof(facts.SIGNATURES[name])
+    is_pointer = [parameter.kind in ("pointer", "function") for parameter in signature.args]
+    raised = threading.local()
+
+    def answer(*args: Any) -> Any:
+        try:
+            gpu.count(gpu.calls, plain)
+            if gpu.failures and (status := gpu.injected_status(plain)):
+                raise Refusal(status, "a failure that the test asked for")
+            ints = [
+                int(ffi.cast("uintptr_t", arg)) if pointer else arg
+                for arg, pointer in zip(args, is_pointer, strict=True)
+            ]
+            try:
+                result = handler(gpu, *ints) or 0
+            except Refusal as refusal:
+                if key == "cublaslt":
+                    log(gpu, name, refusal.reason)
+                result = refusal.status
+        except Refusal as injected:
+            result = injected.status
+        except BaseException as error:  # cffi would print it and go on
+            raised.error, result = error, 0
+        return ffi.cast(signature.result, result)
+
+    # A real C call in between checks and converts the arguments exactly as for the real library.
+    pointer = ffi.callback(signature, answer)
+
+    def entry_point(*args: Any) -> Any:
+        result = pointer(*args)
+        if error := vars(raised).pop("error", None):
+            if isinstance(error, NotEmulated):
+                raise NotEmulated(f"{name}: {error}") from None
+            error.add_note(f"in the emulator's {name}")
+            raise error
+        return result
+
+    return entry_point
+
+
+def _missing(gpu: Gpu, *args: int) -> None:
+    raise NotEmulated("the emulator does not cover this function. Run this code on a GPU.")

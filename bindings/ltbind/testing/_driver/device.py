@@ -1,0 +1,128 @@
+"""The driver's start, its one device and that device's primary context."""
+
+from ltbind import _libraries
+from ltbind.testing._gpu import SM_COUNT, Gpu, NotEmulated, require
+from ltbind.testing._memory import string_address, write
+
+INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_DEVICE = 1, 2, 3, 101
+INVALID_CONTEXT, INVALID_HANDLE, ILLEGAL_STATE = 201, 400, 401
+
+NAME = "NVIDIA H100 (emulated)"
+_ATTRIBUTES = {
+    "MAX_THREADS_PER_BLOCK": 1024,
+    "MAX_BLOCK_DIM_X": 1024,
+    "MAX_BLOCK_DIM_Y": 1024,
+    "MAX_BLOCK_DIM_Z": 64,
+    "MAX_GRID_DIM_X": 2**31 - 1,
+    "MAX_GRID_DIM_Y": 65535,
+    "MAX_GRID_DIM_Z": 65535,
+    "MAX_SHARED_MEMORY_PER_BLOCK": 48 << 10,
+    "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 << 10,
+    "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": 228 << 10,
+    "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
+    "WARP_SIZE": 32,
+    "MULTIPROCESSOR_COUNT": SM_COUNT,
+    "L2_CACHE_SIZE": 50 << 20,
+    "UNIFIED_ADDRESSING": 1,
+    "COMPUTE_CAPABILITY_MAJOR": 9,
+    "COMPUTE_CAPABILITY_MINOR": 0,
+}
+
+
+def require_context(gpu: Gpu) -> None:
+    require(gpu.initialized, NOT_INITIALIZED)
+    require(gpu.thread.contexts, INVALID_CONTEXT)
+
+
+def give(address: int, code: str, value: object) -> None:
+    """Fill an output parameter."""
+    require(address, INVALID_VALUE)
+    write(address, code, value)
+
+
+def _require_device(gpu: Gpu, device: int) -> None:
+    require(gpu.initialized, NOT_INITIALIZED)
+    require(device == 0, INVALID_DEVICE)
+
+
+def _enumerator(enum: str, value: int) -> str:
+    names: dict[int, str] = _libraries.cuda.ffi.typeof(enum).elements
+    require(value in names, INVALID_VALUE)
+    return names[value]
+
+
+def cuInit(gpu: Gpu, flags: int) -> None:
+    require(flags == 0, INVALID_VALUE)
+    gpu.initialized = True
+
+
+def cuDriverGetVersion(gpu: Gpu, out: int) -> None:
+    give(out, "i", 13000)
+
+
+def cuGetErrorName(gpu: Gpu, status: int, out: int) -> None:
+    give(out, "P", string_address(_enumerator("CUresult", status)))
+
+
+def cuGetErrorString(gpu: Gpu, status: int, out: int) -> None:
+    name = _enumerator("CUresult", status).removeprefix("CUDA_").removeprefix("ERROR_")
+    give(out, "P", string_address(name.replace("_", " ").lower()))
+
+
+def cuDeviceGet(gpu: Gpu, out: int, ordinal: int) -> None:
+    _require_device(gpu, ordinal)
+    give(out, "i", 0)
+
+
+def cuDeviceGetCount(gpu: Gpu, out: int) -> None:
+    _require_device(gpu, 0)
+    give(out, "i", 1)
+
+
+def cuDeviceGetName(gpu: Gpu, out: int, size: int, device: int) -> None:
+    _require_device(gpu, device)
+    require(size > 0, INVALID_VALUE)
+    name = NAME.encode()[: size - 1]
+    give(out, f"{len(name) + 1}s", name)
+
+
+def cuDeviceGetAttribute(gpu: Gpu, out: int, attribute: int, device: int) -> None:
+    _require_device(gpu, device)
+    name = _enumerator("CUdevice_attribute", attribute).removeprefix("CU_DEVICE_ATTRIBUTE_")
+    if name not in _ATTRIBUTES:
+        raise NotEmulated(f"the emulator has no value for {name}.")
+    give(out, "i", _ATTRIBUTES[name])
+
+
+def cuDevicePrimaryCtxRetain(gpu: Gpu, out: int, device: int) -> None:
+    _require_device(gpu, device)
+    give(out, "P", gpu.context)
+
+
+def cuCtxGetCurrent(gpu: Gpu, out: int) -> None:
+    require(gpu.initialized, NOT_INITIALIZED)
+    give(out, "P", gpu.context if gpu.thread.contexts else 0)
+
+
+def cuCtxSetCurrent(gpu: Gpu, context: int) -> None:
+    require(gpu.initialized, NOT_INITIALIZED)
+    require(context in (0, gpu.context), INVALID_CONTEXT)
+    gpu.thread.contexts[-1:] = [context] if context else []
+
+
+def cuCtxPushCurrent(gpu: Gpu, context: int) -> None:
+    require(gpu.initialized, NOT_INITIALIZED)
+    require(context == gpu.context, INVALID_CONTEXT if context else INVALID_VALUE)
+    gpu.thread.contexts.append(context)
+
+
+def cuCtxPopCurrent(gpu: Gpu, out: int) -> None:
+    require_context(gpu)
+    context = gpu.thread.contexts.pop()
+    if out:
+        write(out, "P", context)
+
+
+def cuCtxGetDevice(gpu: Gpu, out: int) -> None:
+    require_context(gpu)
+    give(out, "i", 0)

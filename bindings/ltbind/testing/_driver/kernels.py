@@ -1,0 +1,53 @@
+"""Launches of ltbind's own kernels, which go to their NumPy twins."""
+
+import math
+from dataclasses import dataclass
+
+from ltbind.testing import _memory
+from ltbind.testing._driver.device import INVALID_HANDLE, INVALID_VALUE
+from ltbind.testing._driver.streams import submit
+from ltbind.testing._gpu import Gpu, NotEmulated, require
+from ltbind.testing._twins import TWINS
+
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+
+
+@dataclass
+class Kernel:
+    name: str
+    defines: dict[str, int | str]
+    shared_limit: int = 48 << 10
+
+
+def load(gpu: Gpu, file: str, name: str, defines: dict[str, int | str]) -> int:
+    if name not in TWINS:
+        raise NotEmulated(f"the emulator has no twin of the kernel {name} in {file}.")
+    handle = gpu.new_handle()
+    gpu.kernels[handle] = Kernel(name, dict(defines))
+    return handle
+
+
+def _kernel(gpu: Gpu, handle: int) -> Kernel:
+    require(handle in gpu.kernels, INVALID_HANDLE)
+    kernel: Kernel = gpu.kernels[handle]
+    return kernel
+
+
+def cuFuncSetAttribute(gpu: Gpu, handle: int, attribute: int, value: int) -> None:
+    kernel = _kernel(gpu, handle)
+    require(attribute >= _MAX_DYNAMIC_SHARED_SIZE_BYTES, INVALID_VALUE)  # the rest are read-only
+    if attribute == _MAX_DYNAMIC_SHARED_SIZE_BYTES:
+        require(0 <= value <= 227 << 10, INVALID_VALUE)
+        kernel.shared_limit = value
+
+
+def cuLaunchKernel(gpu: Gpu, handle: int, *args: int) -> None:
+    grid, block, (shared, stream, parameters, extra) = args[:3], args[3:6], args[6:]
+    kernel = _kernel(gpu, handle)
+    if extra:
+        raise NotEmulated("the emulator reads parameters from kernelParams only.")
+    require(min(*grid, *block) > 0 and grid[0] < 2**31 and max(grid[1:]) < 2**16, INVALID_VALUE)
+    require(math.prod(block) <= 1024 and block[2] <= 64, INVALID_VALUE)
+    require(shared <= kernel.shared_limit and parameters, INVALID_VALUE)
+    _memory.current_launch.shape = grid, block, shared
+    submit(gpu, stream, TWINS[kernel.name](kernel.defines, _memory.read(parameters, "P")))

@@ -1,0 +1,253 @@
+"""Streams, events, capture and graphs. Work runs at once, unless a capture records it."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ltbind.testing._driver.device import (
+    ILLEGAL_STATE,
+    INVALID_HANDLE,
+    INVALID_VALUE,
+    give,
+    require_context,
+)
+from ltbind.testing._gpu import Gpu, Native, Refusal, require
+from ltbind.testing._memory import read
+
+Work = Callable[[], None]
+
+UNSUPPORTED, INVALIDATED, MERGE, UNMATCHED, UNJOINED, ISOLATION = 900, 901, 902, 903, 904, 905
+IMPLICIT, CAPTURED_EVENT, WRONG_THREAD = 906, 907, 908
+_GLOBAL, _THREAD_LOCAL, _RELAXED = range(3)
+_LEGACY = (0, 1)
+_PER_THREAD = 2
+_LAUNCH_MS = 0.002
+
+
+@dataclass(eq=False)
+class Capture:
+    mode: int
+    streams: list["Stream"]  # the first one began it
+    thread: int = field(default_factory=threading.get_ident)
+    steps: list[tuple[Work, float]] = field(default_factory=list)
+    valid: bool = True
+
+    def refuse(self, status: int) -> Refusal:
+        self.valid = False
+        return Refusal(status, "not allowed while a stream is being captured")
+
+
+@dataclass(eq=False)
+class Stream(Native):
+    kind, stale_status = "stream", INVALID_HANDLE
+    blocking: bool = True
+    capture: Capture | None = None
+    behind: frozenset[int] = frozenset()  # the captured steps that its next one waits for
+
+
+@dataclass
+class Event(Native):
+    kind, stale_status = "event", INVALID_HANDLE
+    timed: bool
+    time_ms: float | None = None
+    capture: Capture | None = None
+    behind: frozenset[int] = frozenset()
+
+
+@dataclass
+class Graph(Native):
+    kind, stale_status = "graph", INVALID_VALUE
+    steps: list[tuple[Work, float]]
+
+
+@dataclass
+class GraphExec(Native):
+    kind, stale_status = "graph_exec", INVALID_VALUE
+    steps: list[tuple[Work, float]]
+
+
+def _stream(gpu: Gpu, handle: int) -> Stream:
+    if handle not in (*_LEGACY, _PER_THREAD):
+        return gpu.get(Stream, handle)
+    require_context(gpu)
+    if handle == _PER_THREAD:
+        stream: Stream = vars(gpu.thread).setdefault("stream", Stream())
+        return stream
+    for capture in list(gpu.captures):
+        if any(stream.blocking for stream in capture.streams):
+            raise capture.refuse(IMPLICIT)
+    return Stream()
+
+
+def _live_capture(stream: Stream) -> Capture | None:
+    require(not stream.capture or stream.capture.valid, INVALIDATED)
+    return stream.capture
+
+
+def submit(gpu: Gpu, handle: int, work: Work, cost_ms: float = 0) -> None:
+    """Run `work` on a stream, or record it there. It must have read its host arguments already."""
+    stream = _stream(gpu, handle)
+    if capture := _live_capture(stream):
+        stream.behind |= {len(capture.steps)}
+        capture.steps.append((work, cost_ms))
+    else:
+        work()
+        gpu.clock_ms += _LAUNCH_MS + cost_ms
+
+
+def refuse_near_capture(gpu: Gpu) -> None:
+    """For calls that wait or allocate, which a capture forbids on other streams too."""
+    mode = gpu.thread.capture_mode
+    for capture in list(gpu.captures) if mode != _RELAXED else ():
+        ours = capture.thread == threading.get_ident()
+        if capture.mode != _RELAXED if ours else capture.mode == mode == _GLOBAL:
+            raise capture.refuse(UNSUPPORTED)
+
+
+def cuStreamCreate(gpu: Gpu, out: int, flags: int) -> None:
+    require_context(gpu)
+    require(out and flags in (0, 1), INVALID_VALUE)
+    give(out, "P", gpu.add(Stream(blocking=not flags)))
+
+
+def cuStreamDestroy(gpu: Gpu, handle: int) -> None:
+    stream = gpu.remove(Stream, handle)
+    if stream.capture and stream is stream.capture.streams[0]:
+        _finish(gpu, stream.capture)
+
+
+def cuStreamSynchronize(gpu: Gpu, handle: int) -> None:
+    if capture := _stream(gpu, handle).capture:
+        raise capture.refuse(UNSUPPORTED)
+    refuse_near_capture(gpu)
+
+
+def cuCtxSynchronize(gpu: Gpu) -> None:
+    require_context(gpu)
+    for capture in list(gpu.captures):
+        raise capture.refuse(UNSUPPORTED)
+
+
+def cuStreamWaitEvent(gpu: Gpu, handle: int, event_handle: int, flags: int) -> None:
+    stream, event = _stream(gpu, handle), gpu.get(Event, event_handle)
+    capture = _live_capture(stream)
+    if event.capture is None:
+        if capture and event.time_ms is not None and not flags:
+            raise capture.refuse(ISOLATION)
+        return
+    require(event.capture in gpu.captures, INVALID_VALUE)
+    if handle in _LEGACY:
+        raise event.capture.refuse(IMPLICIT)
+    if capture is None:
+        stream.capture = event.capture
+        event.capture.streams.append(stream)
+    elif capture is not event.capture:
+        raise capture.refuse(MERGE)
+    stream.behind |= event.behind
+
+
+def cuStreamIsCapturing(gpu: Gpu, handle: int, out: int) -> None:
+    if handle in _LEGACY:  # asking does no harm to a capture
+        require_context(gpu)
+        require(not any(s.blocking for c in gpu.captures for s in c.streams), IMPLICIT)
+    capture = _stream(gpu, handle).capture
+    give(out, "i", 0 if capture is None else 1 if capture.valid else 2)
+
+
+def cuStreamBeginCapture(gpu: Gpu, handle: int, mode: int) -> None:
+    require(mode in (_GLOBAL, _THREAD_LOCAL, _RELAXED), INVALID_VALUE)
+    require(handle not in _LEGACY, UNSUPPORTED)
+    stream = _stream(gpu, handle)
+    require(stream.capture is None, ILLEGAL_STATE)
+    stream.capture = Capture(mode, [stream])
+    gpu.captures.append(stream.capture)
+
+
+def cuStreamEndCapture(gpu: Gpu, handle: int, out: int) -> None:
+    stream = _stream(gpu, handle)
+    capture = stream.capture
+    if capture is None:
+        raise Refusal(ILLEGAL_STATE)
+    if stream is not capture.streams[0]:
+        raise capture.refuse(UNMATCHED)
+    joined = len(stream.behind) == len(capture.steps)
+    _finish(gpu, capture)
+    give(out, "P", 0)
+    require(capture.mode == _RELAXED or capture.thread == threading.get_ident(), WRONG_THREAD)
+    require(capture.valid, INVALIDATED)
+    require(joined, UNJOINED)
+    give(out, "P", gpu.add(Graph(capture.steps)))
+
+
+def _finish(gpu: Gpu, capture: Capture) -> None:
+    gpu.captures.remove(capture)
+    for stream in capture.streams:
+        stream.capture, stream.behind = None, frozenset()
+
+
+def cuThreadExchangeStreamCaptureMode(gpu: Gpu, address: int) -> None:
+    require(address and read(address, "i") in (_GLOBAL, _THREAD_LOCAL, _RELAXED), INVALID_VALUE)
+    mode = read(address, "i")
+    give(address, "i", gpu.thread.capture_mode)
+    gpu.thread.capture_mode = mode
+
+
+def cuEventCreate(gpu: Gpu, out: int, flags: int) -> None:
+    require_context(gpu)
+    require(out and flags < 8, INVALID_VALUE)
+    give(out, "P", gpu.add(Event(timed=not flags & 2)))
+
+
+def cuEventDestroy(gpu: Gpu, handle: int) -> None:
+    gpu.remove(Event, handle)
+
+
+def cuEventRecord(gpu: Gpu, handle: int, stream_handle: int) -> None:
+    event, stream = gpu.get(Event, handle), _stream(gpu, stream_handle)
+    event.capture, event.behind = _live_capture(stream), stream.behind
+    event.time_ms = None if event.capture else gpu.clock_ms
+
+
+def cuEventSynchronize(gpu: Gpu, handle: int) -> None:
+    if capture := gpu.get(Event, handle).capture:
+        raise capture.refuse(CAPTURED_EVENT) if capture in gpu.captures else Refusal(INVALID_VALUE)
+    refuse_near_capture(gpu)
+
+
+def cuEventElapsedTime(gpu: Gpu, out: int, start_handle: int, end_handle: int) -> None:
+    start, end = gpu.get(Event, start_handle), gpu.get(Event, end_handle)
+    require(not start.capture and not end.capture, INVALID_VALUE)
+    if start.time_ms is None or end.time_ms is None or not (start.timed and end.timed):
+        raise Refusal(INVALID_HANDLE)
+    give(out, "f", end.time_ms - start.time_ms)
+
+
+def cuGraphInstantiateWithFlags(gpu: Gpu, out: int, handle: int, flags: int) -> None:
+    require_context(gpu)
+    require(out, INVALID_VALUE)
+    give(out, "P", gpu.add(GraphExec(gpu.get(Graph, handle).steps)))
+
+
+def cuGraphLaunch(gpu: Gpu, handle: int, stream: int) -> None:
+    steps = gpu.get(GraphExec, handle).steps
+    if capture := _live_capture(_stream(gpu, stream)):
+        raise capture.refuse(UNSUPPORTED)
+    for work, cost_ms in steps:
+        submit(gpu, stream, work, cost_ms)
+
+
+def cuGraphDestroy(gpu: Gpu, handle: int) -> None:
+    gpu.remove(Graph, handle)
+
+
+def cuGraphExecDestroy(gpu: Gpu, handle: int) -> None:
+    gpu.remove(GraphExec, handle)
+
+
+def submit_for_library(gpu: Gpu, handle: int, work: Work, cost_ms: float, failure: int) -> None:
+    """`submit` as cuBLASLt and cuSPARSELt do it: any driver error becomes the status `failure`."""
+    gpu.enter_runtime()
+    try:
+        submit(gpu, handle, work, cost_ms)
+    except Refusal as refusal:
+        raise Refusal(failure, f"the launch failed with CUDA error {refusal.status}") from None

@@ -1,0 +1,146 @@
+"""cublasLtMatmul: D = d_scale * activation(alpha op(A) op(B) + beta c_scale C + bias)."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from ltbind.testing import _numbers
+from ltbind.testing._driver.streams import submit_for_library
+from ltbind.testing._gpu import Gpu, alignment, require
+from ltbind.testing._lt import algorithms, rules
+from ltbind.testing._lt.algorithms import Algo
+from ltbind.testing._lt.descriptors import Preference
+from ltbind.testing._lt.library import EXECUTION_FAILED, INVALID_VALUE, NOT_SUPPORTED, Handle
+from ltbind.testing._lt.matrices import load, store
+from ltbind.testing._lt.rules import Problem
+from ltbind.testing._memory import POISON, Array, view
+from ltbind.testing._numbers import BF16, C64, F16, F32, I32, STORAGE, narrow, widen
+
+
+def cublasLtMatmul(gpu: Gpu, handle: int, desc: int, *args: int) -> None:
+    alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout = args[:10]
+    algo_address, workspace, workspace_size, stream = args[10:]
+    gpu.get(Handle, handle)
+    p = Problem.read(gpu, desc, a_layout, b_layout, c_layout, d_layout)
+    rules.check(p)
+    factors = _factors(p, alpha, beta)
+    if not p.d.rows or not p.d.cols:
+        return
+    require(d and (not p.k or (a and b)), INVALID_VALUE, "A, B or D is null")
+    require(c != d or p.c == p.d, INVALID_VALUE, "C is D, but their layouts differ")
+    require(p.desc.bias or not p.desc.epilogue & rules.BIAS, INVALID_VALUE, "the bias is null")
+    aligned = tuple(alignment(address) for address in (a, b, c, d))
+    if algo_address:
+        algo = Algo.read(algo_address)
+        algorithms.check_algo(algo, p, aligned)
+    else:
+        algo = algorithms.choose(p, Preference(0, workspace_size, 7, *aligned))[0]
+    needed = algo.workspace(p)
+    if needed:
+        require(
+            workspace and workspace_size >= needed,
+            NOT_SUPPORTED,
+            f"{needed} bytes of workspace are needed",
+        )
+        require(workspace % 16 == 0, INVALID_VALUE, "the workspace is not aligned")
+
+    def work() -> None:
+        view(workspace, "u1", [needed]).fill(POISON)
+        with np.errstate(all="ignore"):
+            _finish(p, _product(p, algo, a, b), *factors(), c, d)
+
+    submit_for_library(gpu, stream, work, algo.cost_ms(p), EXECUTION_FAILED)
+
+
+def _per_row(p: Problem, address: int, dtype: int, batch_stride: int) -> Array:
+    shape = (p.d.batch, p.d.rows, 1)
+    return widen(view(address, STORAGE[dtype], shape, (batch_stride, 1, 0)), dtype)
+
+
+def _factors(p: Problem, alpha: int, beta: int) -> Callable[[], tuple[Array, Array]]:
+    """Alpha and beta: read now from the host, or when the work runs from the device."""
+    mode, dtype = p.desc.pointer_mode, p.desc.scale_type
+    require(
+        alpha and (beta or mode == rules.VECTOR_BETA_ZERO), INVALID_VALUE, "alpha or beta is null"
+    )
+
+    def scalar(address: int) -> Array:
+        return widen(view(address, STORAGE[dtype], ()), dtype).copy()
+
+    if mode == rules.HOST:
+        frozen = scalar(alpha), scalar(beta)
+        return lambda: frozen
+    if mode == rules.DEVICE:
+        return lambda: (scalar(alpha), scalar(beta))
+    if mode == rules.DEVICE_VECTOR:
+        return lambda: (_per_row(p, alpha, dtype, 0), _per_row(p, beta, dtype, 0))
+    host_beta = scalar(beta) if mode == rules.VECTOR_BETA_HOST else np.zeros(())
+    return lambda: (_per_row(p, alpha, dtype, p.desc.alpha_stride), host_beta)
+
+
+def _scaled(values: Array, address: int, mode: int) -> Array:
+    """An operand as [batch, m or n, k], times its scales, in double precision."""
+    wide = values.astype(np.result_type(values, np.float64))
+    _, outer, k = values.shape
+    blocks = -(-k // 128)
+    if not address:
+        return wide
+    if mode == rules.TENSOR:
+        scales = view(address, "f4", ())
+    elif mode == rules.OUTER_VECTOR:
+        scales = view(address, "f4", (outer, 1))
+    elif mode == rules.VEC128:
+        scales = view(address, "f4", (blocks, outer)).T.repeat(128, 1)[:, :k]
+    else:
+        scales = view(address, "f4", (-(-outer // 128), blocks), (-(-blocks // 4) * 4, 1))
+        scales = scales.repeat(128, 0).repeat(128, 1)[:outer, :k]
+    wide *= scales
+    return wide
+
+
+def _product(p: Problem, algo: Algo, a_address: int, b_address: int) -> Array:
+    desc = p.desc
+    a, b = load(a_address, p.a, desc.op_a), load(b_address, p.b, desc.op_b).swapaxes(1, 2)
+    if p.a.dtype in (F32, C64) and desc.compute in (
+        rules.FAST_16F,
+        rules.FAST_16BF,
+        rules.FAST_TF32,
+    ):
+        a, b = _numbers.to_tf32(a), _numbers.to_tf32(b)
+    a, b = _scaled(a, desc.a_scale, desc.a_mode), _scaled(b, desc.b_scale, desc.b_mode)
+    accumulator = np.int64 if desc.scale_type == I32 else STORAGE[desc.scale_type]
+    edges = np.linspace(0, p.k, max(algo.splits, 1) + 1).astype(int)
+    parts = []
+    for low, high in itertools.pairwise(edges):
+        # Transposed, so that the result lies in memory as a column-major D does.
+        part = (b[..., low:high] @ a[..., low:high].swapaxes(1, 2)).swapaxes(1, 2)
+        part = part.astype(accumulator)
+        if (
+            algo.splits > 1
+            and algo.reduction != algorithms.COMPUTE_TYPE
+            and p.d.dtype in (F16, BF16)
+        ):
+            part = widen(narrow(part, p.d.dtype), p.d.dtype)
+        parts.append(part)
+    total: Array = sum(parts[1:], parts[0])
+    return total
+
+
+def _finish(p: Problem, product: Array, alpha: Array, beta: Array, c: int, d: int) -> None:
+    desc = p.desc
+    result = alpha * product
+    if beta.any():
+        c_scale = view(desc.c_scale, "f4", ()) if desc.c_scale else 1
+        result = result + beta * c_scale * load(c, p.c)
+    if desc.epilogue & rules.BIAS:
+        result = result + _per_row(p, desc.bias, p.bias_type, desc.bias_stride)
+    if desc.epilogue & rules.RELU:
+        result = np.maximum(result, 0)
+    if desc.epilogue & rules.GELU:
+        result = _numbers.gelu(result)
+    if desc.amax:
+        view(desc.amax, "f4", ())[...] = np.abs(result).max()
+    if desc.d_scale:
+        result = result * view(desc.d_scale, "f4", ())
+    store(d, p.d, result.astype(np.int32) if desc.scale_type == I32 else result)

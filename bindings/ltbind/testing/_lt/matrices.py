@@ -1,0 +1,68 @@
+"""Reading and writing the memory that a layout describes."""
+
+import numpy as np
+
+from ltbind.testing._gpu import NotEmulated, alignment, require
+from ltbind.testing._lt.descriptors import Layout
+from ltbind.testing._lt.library import INVALID_VALUE
+from ltbind.testing._memory import Array, view
+from ltbind.testing._numbers import STORAGE, narrow, widen
+
+COL, ROW, COL32, COL4_4R2_8C, COL32_2R_4R4 = range(5)
+N, T, CONJUGATE = range(3)
+_TILE_ROWS = {COL32: 1, COL4_4R2_8C: 8, COL32_2R_4R4: 32}
+
+
+def shape_after(layout: Layout, op: int) -> tuple[int, int]:
+    return (layout.rows, layout.cols) if op == N else (layout.cols, layout.rows)
+
+
+def check_layout(name: str, layout: Layout) -> None:
+    if layout.plane_offset or layout.batch_mode:
+        raise NotEmulated("the emulator covers neither planar complex nor pointer-array batches.")
+    require(layout.order in range(5), INVALID_VALUE, f"{name} has the unknown order {layout.order}")
+    if tile := _TILE_ROWS.get(layout.order):
+        least = 32 * tile * -(-layout.rows // tile)
+    else:
+        least = layout.rows if layout.order == COL else layout.cols
+    require(layout.ld >= least, INVALID_VALUE, f"{name} has ld {layout.ld}, less than {least}")
+
+
+def stride_alignment(layout: Layout) -> int:
+    """In bytes, of the leading dimension and the batch stride."""
+    size = STORAGE[layout.dtype].itemsize
+    return alignment(layout.ld * size, layout.batch_stride * size * (layout.batch > 1))
+
+
+def _stored(address: int, layout: Layout) -> tuple[Array, tuple[slice | Array, ...]]:
+    """A view, and the index that turns it into [batch, rows, cols]."""
+    dtype, batch, stride = STORAGE[layout.dtype], layout.batch, layout.batch_stride
+    if layout.order in (COL, ROW):
+        steps = (1, layout.ld) if layout.order == COL else (layout.ld, 1)
+        return view(address, dtype, (batch, layout.rows, layout.cols), (stride, *steps)), ()
+    row, col = np.ogrid[: layout.rows, : layout.cols]
+    if layout.order == COL32:
+        within = 32 * row + col % 32
+    elif layout.order == COL4_4R2_8C:
+        line = row // 8 * 8 + row % 2 * 4 + col % 32 // 8
+        within = 32 * line + 16 * (col % 8 // 4) + 4 * (row % 8 // 2) + col % 4
+    else:
+        line = row // 32 * 32 + row % 8 // 2 * 8 + row % 32 // 8 * 2 + row % 2
+        within = 32 * line + col % 32
+    places = col // 32 * layout.ld + within
+    span = int(places.max(initial=-1)) + 1
+    return view(address, dtype, (batch, span), (stride, 1)), (slice(None), places)
+
+
+def load(address: int, layout: Layout, op: int = N) -> Array:
+    """The values of op(matrix), as [batch, rows, cols]; a batch stride of 0 gives one matrix."""
+    stored, index = _stored(address, layout)
+    values = widen(stored[index][: None if layout.batch_stride else 1], layout.dtype)
+    if op == CONJUGATE:
+        values = values.conj()
+    return values if op == N else values.swapaxes(1, 2)
+
+
+def store(address: int, layout: Layout, values: Array) -> None:
+    stored, index = _stored(address, layout)
+    stored[index] = narrow(values, layout.dtype)

@@ -1,0 +1,84 @@
+"""CUDA's data types in plain NumPy, which has neither bfloat16 nor FP8."""
+
+from typing import Any
+
+import numpy as np
+
+from ltbind.testing._memory import Array
+
+# The values of cudaDataType.
+F32, F64, F16, I8, C64, C128, I32, BF16, E4M3, E5M2 = 0, 1, 2, 3, 4, 5, 10, 14, 28, 29
+FP8 = (E4M3, E5M2)
+
+STORAGE: dict[int, np.dtype[Any]] = {
+    F32: np.dtype("f4"),
+    F64: np.dtype("f8"),
+    F16: np.dtype("f2"),
+    I8: np.dtype("i1"),
+    C64: np.dtype("c8"),
+    C128: np.dtype("c16"),
+    I32: np.dtype("i4"),
+    BF16: np.dtype("u2"),
+    E4M3: np.dtype("u1"),
+    E5M2: np.dtype("u1"),
+}
+
+
+def _e4m3_values() -> Array:
+    exponent, fraction = np.divmod(np.arange(128), 8)
+    values = np.where(exponent, 8 + fraction, 2 * fraction) * 2.0 ** (exponent - 10)
+    values[127] = np.nan
+    return np.concatenate([values, -values]).astype(np.float32)
+
+
+_FP8_VALUES = {
+    E4M3: _e4m3_values(),
+    E5M2: (np.arange(256, dtype=np.uint16) << 8).view(np.float16).astype(np.float32),
+}
+# Fraction bits, the least normal exponent, the greatest finite value.
+_FP8_FORMATS = {E4M3: (3, -6, 448), E5M2: (2, -14, 57344)}
+
+
+def widen(stored: Array, dtype: int) -> Array:
+    """The values of stored elements; the narrow floating-point types become float32."""
+    if dtype in FP8:
+        return np.asarray(_FP8_VALUES[dtype][stored])
+    if dtype == BF16:
+        return np.asarray(stored.astype(np.uint32) << 16).view(np.float32)
+    return stored.astype(np.float32) if dtype == F16 else stored
+
+
+def narrow(values: Array, dtype: int) -> Array:
+    """Round to nearest even, as stored elements. Integers and FP8 saturate."""
+    with np.errstate(all="ignore"):
+        if dtype in FP8:
+            return _to_fp8(np.asarray(values, np.float32), *_FP8_FORMATS[dtype])
+        if dtype == BF16:
+            bits = np.asarray(values, np.float32).view(np.uint32)
+            rounded = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16
+            return np.where(np.isnan(values), 0x7FFF, rounded).astype(np.uint16)
+        if dtype in (I8, I32) and values.dtype.kind == "f":
+            values = np.nan_to_num(np.rint(values, dtype=np.float64))
+        if dtype in (I8, I32):
+            limits = np.iinfo(STORAGE[dtype])
+            values = np.clip(values, limits.min, limits.max)
+        return values.astype(STORAGE[dtype], copy=False)
+
+
+def _to_fp8(values: Array, fraction_bits: int, least_exponent: int, greatest: int) -> Array:
+    size = np.fmin(np.abs(values), greatest)
+    exponent = np.frexp(np.maximum(size, 2.0**least_exponent))[1] - 1
+    steps = np.rint(np.ldexp(size, fraction_bits - exponent)).astype(np.int32)
+    codes = ((exponent - least_exponent) << fraction_bits) + steps + 128 * np.signbit(values)
+    return np.where(np.isnan(values), 0x7F, codes).astype(np.uint8)
+
+
+def to_tf32(values: Array) -> Array:
+    """float32 or complex64 values, rounded to the ten fraction bits of a tensor core's input."""
+    bits = np.ascontiguousarray(values).view(np.uint32)
+    rounded = ((bits + 0x1000) & 0xFFFFE000).view(values.dtype)
+    return np.where(np.isfinite(values), rounded, values)
+
+
+def gelu(x: Array) -> Array:
+    return np.asarray(0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))))

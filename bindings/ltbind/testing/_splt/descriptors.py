@@ -1,0 +1,151 @@
+"""cuSPARSELt's descriptors, and which of them version 0.8 accepts on an H100."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ltbind.testing import _attributes
+from ltbind.testing._attributes import attribute
+from ltbind.testing._gpu import Gpu, NotEmulated, require
+from ltbind.testing._memory import Array, view
+from ltbind.testing._numbers import BF16, E4M3, E5M2, F16, F32, FP8, I8, I32, STORAGE
+from ltbind.testing._splt.library import (
+    INVALID_VALUE,
+    NOT_SUPPORTED,
+    Handle,
+    Struct,
+    destroy,
+    find,
+    place,
+)
+
+COL, ROW = 1, 2
+COMPUTE_32I, COMPUTE_16F, COMPUTE_32F = range(3)
+CONFIGS = 4
+
+# A and B, C and D, compute type.
+_TYPES = {
+    (F16, F16, COMPUTE_16F),
+    *((dtype, dtype, COMPUTE_32F) for dtype in (F16, BF16, F32)),
+    *((I8, out, COMPUTE_32I) for out in (I8, I32, F16, BF16)),
+    *((dtype, out, COMPUTE_32F) for dtype in FP8 for out in (F16, BF16, F32)),
+}
+
+
+@dataclass
+class Matrix(Struct):
+    kind = "sparse_matrix"
+    rows: int
+    cols: int
+    ld: int
+    dtype: int
+    order: int
+    structured: bool
+    batch: int = attribute(0, "i", 1)
+    batch_stride: int = attribute(1, "q")
+
+    def shape_after(self, op: int) -> tuple[int, int]:
+        return (self.cols, self.rows) if op else (self.rows, self.cols)
+
+    def stored(self, address: int, transposed: bool = False) -> Array:
+        """As [batch, rows, cols]; a batch stride of 0 gives one matrix."""
+        steps = (1, self.ld) if self.order == COL else (self.ld, 1)
+        shape = (self.batch if self.batch_stride else 1, self.rows, self.cols)
+        array = view(address, STORAGE[self.dtype], shape, (self.batch_stride, *steps))
+        return array.swapaxes(1, 2) if transposed else array
+
+
+@dataclass
+class Matmul(Struct):
+    kind = "sparse_matmul_desc"
+    op_a: int
+    op_b: int
+    matrices: tuple[int, ...]  # the addresses of the descriptors of A, B, C and D
+    compute: int
+    relu: int = attribute(0, "i")
+    relu_bound: float = attribute(1, "f", 3.4028234663852886e38)
+    relu_threshold: float = attribute(2, "f")
+    gelu: int = attribute(3, "i")
+    gelu_scaling: float = attribute(4, "f", 1)
+    alpha_vector: int = attribute(5, "i")
+    beta_vector: int = attribute(6, "i")
+    bias_stride: int = attribute(7, "q")
+    bias: int = attribute(8, "P")
+    sparse_pointer: int = attribute(9, "P")
+
+    def operands(self, gpu: Gpu) -> list[Matrix]:
+        return [replace(find(gpu, Matrix, address)) for address in self.matrices]
+
+
+@dataclass
+class Selection(Struct):
+    kind = "sparse_alg_selection"
+    config: int = attribute(0, "i")
+    config_count: int = attribute(1, "i", CONFIGS, writable=False)
+    iterations: int = attribute(2, "i", 5)
+    split_k: int = attribute(3, "i", 1)
+    split_k_mode: int = attribute(4, "i", 1)
+    split_k_buffers: int = attribute(5, "i")
+
+
+def _init_matrix(structured: bool, gpu: Gpu, handle: int, address: int, *args: int) -> None:
+    rows, cols, ld, aligned, dtype, order = args[:6]
+    find(gpu, Handle, handle)
+    require(order in (COL, ROW) and not any(args[6:]), INVALID_VALUE)
+    require(min(rows, cols) > 0 and ld >= (rows if order == COL else cols), INVALID_VALUE)
+    require(aligned and aligned % 16 == 0, INVALID_VALUE)
+    require(dtype in (F16, BF16, F32, I8, I32, E4M3, E5M2), NOT_SUPPORTED)
+    unit = (32 if structured else 16) // STORAGE[dtype].itemsize
+    require(rows % unit == cols % unit == ld % unit == 0, NOT_SUPPORTED)
+    place(gpu, address, Matrix(rows, cols, ld, dtype, order, structured))
+
+
+def cusparseLtMatmulDescriptorInit(gpu: Gpu, handle: int, address: int, *args: int) -> None:
+    find(gpu, Handle, handle)
+    desc = Matmul(args[0], args[1], args[2:6], args[6])
+    a, b, c, d = desc.operands(gpu)
+    require(desc.op_a in (0, 1) and desc.op_b in (0, 1), INVALID_VALUE)
+    require(a.structured != b.structured and not c.structured and not d.structured, INVALID_VALUE)
+    (m, k), (k_b, n) = a.shape_after(desc.op_a), b.shape_after(desc.op_b)
+    require(k == k_b and (m, n) == (c.rows, c.cols) == (d.rows, d.cols), INVALID_VALUE)
+    require((c.ld, c.order) == (d.ld, d.order), INVALID_VALUE)
+    require(a.batch == b.batch == c.batch == d.batch, INVALID_VALUE)
+    require(a.dtype == b.dtype and c.dtype == d.dtype, NOT_SUPPORTED)
+    require((a.dtype, d.dtype, desc.compute) in _TYPES, NOT_SUPPORTED)
+    if STORAGE[a.dtype].itemsize == 1:
+        require((a.order == ROW) != desc.op_a and (b.order == COL) != desc.op_b, NOT_SUPPORTED)
+    place(gpu, address, desc, counted=False)
+
+
+def cusparseLtMatmulAlgSelectionInit(gpu: Gpu, handle: int, out: int, desc: int, alg: int) -> None:
+    find(gpu, Handle, handle)
+    find(gpu, Matmul, desc)
+    require(alg == 0, INVALID_VALUE)
+    place(gpu, out, Selection())
+
+
+def _set(kind: type[Struct], gpu: Gpu, handle: int, address: int, *args: int) -> None:
+    find(gpu, Handle, handle)
+    owner = find(gpu, kind, address)
+    if kind is Matmul and args[0] in range(10, 20):
+        raise NotEmulated("the emulator does not cover cuSPARSELt's scale attributes.")
+    name, value = _attributes.incoming(owner, args[0], args[1], args[2], INVALID_VALUE)
+    require(name != "config" or value in range(CONFIGS), INVALID_VALUE)
+    require(name not in ("batch", "split_k", "iterations") or value > 0, INVALID_VALUE)
+    setattr(owner, name, value)
+
+
+def _get(kind: type[Struct], gpu: Gpu, handle: int, address: int, *args: int) -> None:
+    find(gpu, Handle, handle)
+    _attributes.copy_out(find(gpu, kind, address), args[0], args[1], args[2], INVALID_VALUE)
+
+
+cusparseLtDenseDescriptorInit = partial(_init_matrix, False)
+cusparseLtStructuredDescriptorInit = partial(_init_matrix, True)
+cusparseLtMatDescriptorDestroy = partial(destroy, Matrix)
+cusparseLtMatDescSetAttribute = partial(_set, Matrix)
+cusparseLtMatDescGetAttribute = partial(_get, Matrix)
+cusparseLtMatmulDescSetAttribute = partial(_set, Matmul)
+cusparseLtMatmulDescGetAttribute = partial(_get, Matmul)
+cusparseLtMatmulAlgSelectionDestroy = partial(destroy, Selection)
+cusparseLtMatmulAlgSetAttribute = partial(_set, Selection)
+cusparseLtMatmulAlgGetAttribute = partial(_get, Selection)

@@ -1,0 +1,48 @@
+"""cuSPARSELt's plans."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ltbind.testing._gpu import Gpu, NotEmulated
+from ltbind.testing._numbers import F32
+from ltbind.testing._splt.descriptors import Matmul, Selection
+from ltbind.testing._splt.library import Handle, Struct, destroy, find, give, place
+
+
+@dataclass
+class Plan(Struct):
+    """Like the real one, it points to its descriptors, which must stay alive and in place."""
+
+    kind = "sparse_plan"
+    desc_address: int
+    selection_address: int
+
+    def desc(self, gpu: Gpu) -> Matmul:
+        return replace(find(gpu, Matmul, self.desc_address))
+
+    def selection(self, gpu: Gpu) -> Selection:
+        return find(gpu, Selection, self.selection_address)
+
+    def workspace(self, gpu: Gpu) -> int:
+        d = self.desc(gpu).operands(gpu)[3]
+        splits = self.selection(gpu).split_k
+        return 4 * d.batch * d.rows * d.cols * splits * (splits > 1)
+
+
+def cusparseLtMatmulPlanInit(gpu: Gpu, handle: int, out: int, desc: int, selection: int) -> None:
+    find(gpu, Handle, handle)
+    plan = Plan(desc, selection)
+    plan.selection(gpu)
+    if plan.desc(gpu).operands(gpu)[0].dtype == F32:
+        raise NotEmulated(
+            "with float32 this call hangs on an H100 before cuSPARSELt 0.10. Use a narrower type."
+        )
+    place(gpu, out, plan)
+
+
+cusparseLtMatmulPlanDestroy = partial(destroy, Plan)
+
+
+def cusparseLtMatmulGetWorkspace(gpu: Gpu, handle: int, plan: int, out: int) -> None:
+    find(gpu, Handle, handle)
+    give(out, "N", find(gpu, Plan, plan).workspace(gpu))

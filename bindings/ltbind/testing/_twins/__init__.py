@@ -1,0 +1,9 @@
+"""NumPy twins of ltbind's own kernels."""
+
+from collections.abc import Callable
+
+# Kernel name -> twin(defines, address of the parameter block) -> the work to run or record.
+TWINS: dict[str, Callable[[dict[str, int | str], int], Callable[[], None]]] = {}
+
+# Driver functions that only those kernels need: C name -> function of ints -> CUresult.
+ENTRY_POINTS: dict[str, Callable[..., int]] = {}

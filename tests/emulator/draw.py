@@ -1,0 +1,244 @@
+"""Seeded problems: a plausible one, then departures from it that the GPU may refuse."""
+
+import random
+
+from emulator.dense import BIAS, Dense
+from emulator.device import DTYPE
+from emulator.sparse import Prune, Sparse
+from emulator.storage import COL, COL32, ROW, Storage
+from emulator.transform import Transform
+
+FP8 = ("e4m3", "e5m2")
+# A and B, C and D, compute type, scale type
+DENSE_TYPES = [
+    *[("f16", "f16", "f32", "f32"), ("bf16", "bf16", "f32", "f32")] * 3,
+    *[("f32", "f32", "f32", "f32"), ("f32", "f32", "tf32", "f32")] * 2,
+    *[("i8", "i32", "i32", "i32"), ("i8", "i8", "i32", "f32")] * 3,
+    ("f16", "f16", "f16", "f16"),
+    ("f16", "f32", "f32", "f32"),
+    ("bf16", "f32", "f32", "f32"),
+    ("i8", "f32", "f32", "f32"),
+    ("f64", "f64", "f64", "f64"),
+    ("c64", "c64", "f32", "c64"),
+    ("c64", "c64", "tf32", "c64"),
+    ("c128", "c128", "f64", "c128"),
+]
+SPARSE_TYPES = [
+    *[("f16", "f16", "f32"), ("bf16", "bf16", "f32")] * 2,
+    ("f16", "f16", "f16"),
+    *[("i8", out, "i32") for out in ("i8", "i32", "f16", "bf16")],
+    *[("e4m3", out, "f32") for out in ("f16", "bf16", "f32")],
+    *[("e5m2", out, "f32") for out in ("f16", "bf16", "f32")],
+]
+
+
+class Draw(random.Random):
+    """`wildness` multiplies the odds of each departure."""
+
+    def __init__(self, seed, wildness=1.0):
+        super().__init__(seed)
+        self.wildness = wildness
+
+    def odd(self, odds):
+        return self.random() < odds * self.wildness
+
+    def pick(self, *choices):
+        return self.choice(choices)
+
+    def size(self, unit, odds):
+        if self.odd(odds):
+            return self.pick(1, 1, 2, 3, 4, 6, 8, 12, 16, 17, 20, 24, 36, 40, 48, 100)
+        return unit * self.pick(1, 2, 3, 4)
+
+    def storage(self, order, line, batch, odds):
+        """For a matrix whose contiguous extent is `line`, or `line[order]`."""
+        order = 1 - order if self.odd(odds) else order
+        pad = self.pick(0, 0, 0, 32) + (-line[order] % 32 if self.random() < 0.6 else 0)
+        if self.odd(odds):
+            pad = self.pick(1, 2, 4, 8, 16, 1, 2, 4, 8, 16, -1, -16)
+        offset = self.pick(1, 2, 4, 8, 16) if self.odd(odds) else 0
+        gap = self.pick(1, 2, 4, 8, 16, 32) if batch > 1 and self.odd(2 * odds) else 0
+        count = self.pick(1, batch + 1) if batch > 1 and self.odd(odds / 3) else None
+        return Storage(order, pad, offset, gap, count)
+
+    def operands(self, problem, orders, odds):
+        p = problem
+        shapes = [(p.m, p.k), (p.k, p.n), (p.m, p.n), (p.m, p.n)]
+        for i, op in enumerate(p.ops):
+            shapes[i] = shapes[i][:: 1 if op == "N" else -1]
+        p.a, p.b, p.c, p.d = (
+            self.storage(order, shape, p.batch, odds)
+            for order, shape in zip(orders, shapes, strict=True)
+        )
+        if not self.odd(0.15):
+            p.c = p.d
+        for name in "abc":
+            if p.batch > 1 and self.random() < (0.25 if name != "c" else 0.05):
+                setattr(p, name, getattr(p, name)._replace(gap=None))
+        p.alpha, p.beta = self.pick(1, 1, 2, -1), self.pick(0, 0, 1, -2)
+        tc, td = p.types.split()[2:]
+        if p.c == p.d and tc == td and self.random() < 0.3:
+            p.c_is = "d"
+        elif self.odd(0.03 if p.beta else 0.15):
+            p.c_is = "null"
+
+    def retype(self, problem, odds):
+        if self.odd(odds):
+            types = problem.types.split()
+            first = self.randrange(len(types))
+            new = self.choice(list(DTYPE))
+            for i in {first, min(first ^ self.pick(0, 1, 1), len(types) - 1)}:
+                types[i] = new
+            problem.types = " ".join(types)
+
+    def dense(self):
+        p = Dense(seed=self.getrandbits(16))
+        fp8 = self.random() < 0.4
+        p.m, p.n, p.k = self.size(16, 0.25), self.size(16, 0.4), self.size(16, 0.25)
+        if self.odd(0.01):
+            setattr(p, self.choice("mnk"), 0)
+        p.batch = self.pick(1, 1, 1, 1, 2, 3)
+        if fp8:
+            self._fp8(p)
+        else:
+            ab, cd, p.compute, p.scale = self.choice(DENSE_TYPES)
+            p.types = f"{ab} {ab} {cd} {cd}"
+            if self.odd(0.02):
+                p.scales = self.choice(["a", "ab", "c", "d", "x"])
+            if self.odd(0.005):
+                p.modes = "vector vector"
+        self.retype(p, 0.04)
+        if self.odd(0.03):
+            p.compute = self.pick("f16", "f32", "tf32", "f64", "i32", "pedantic", "as_bf16")
+        if self.odd(0.02):
+            p.scale = self.pick("f16", "f32", "f64", "i32", "c64")
+        ta, _, tc, td = p.types.split()
+        p.ops = "TN"
+        if self.odd(0.08) if fp8 else self.random() < (0.4 if ta == "i8" else 0.9):
+            p.ops = self.choice("NTNTNTC") + self.choice("NTNTNTC")
+        self.operands(p, [ROW if self.odd(0.06) else COL] * 4, 0.06)
+        if self.odd(0.01):
+            p.a = p.c = p.d = (COL32,)
+            p.b, p.ops = (self.pick(2, 3, 4),), "NT"
+        if self.random() < (0.1 if td in ("i32", "c64", "c128") else 0.45):
+            p.epilogue = self.pick(2, 4, 4, 4, 6, 32, 36)
+        if p.epilogue & BIAS:
+            p.bias_data = "f32" if td == "i8" else td
+            if fp8:
+                p.bias_data = "f16" if tc == "f16" else "bf16"
+            if self.odd(0.15):
+                p.bias_data = p.bias_type = self.pick("f16", "bf16", "f32")
+            elif self.random() < 0.5:
+                p.bias_type = p.bias_data
+            p.bias_offset = self.pick(1, 2, 4, 8, None) if self.odd(0.12) else 0
+            p.bias_stride = self.pick(0, 0, p.m, 128) if p.batch > 1 else 0
+        if self.odd(0.2):
+            p.pointer_mode = self.pick(1, 1, 1, 2, 3, 4, 4)
+            p.alpha_stride = self.pick(0, 0, 128) if p.batch > 1 and p.pointer_mode > 1 else 0
+        p.fast_accum = int(self.random() < (0.3 if fp8 else 0.01))
+        p.workspace = self.pick(0, 1024, 1 << 20) if self.odd(0.15) else p.workspace
+        if self.odd(0.08):
+            p.fault = self.pick(
+                *("k", "c_shape", "null_a", "null_d", "null_alpha", "null_layout", "null_desc"),
+                *("no_algo", "no_algo", "no_algo"),
+            )
+        return p
+
+    def _fp8(self, p):
+        ta, tb = self.pick("e4m3", "e4m3", "e5m2"), self.pick("e4m3", "e4m3", "e4m3", "e5m2")
+        tc = td = self.pick("bf16", "bf16", "f16", "f32")
+        p.scales = self.pick("ab", "ab", "ab", "ab", "a", "b", "")
+        if self.random() < 0.5:
+            p.modes = self.pick(
+                *("vector vector", "vector vector", "vector vector"),
+                *("1x128 1x128", "1x128 128x128", "128x128 1x128"),
+            )
+            p.scales = p.scales if self.odd(0.1) else "ab"
+        if self.odd(0.05):
+            modes = ("tensor", "vector", "1x128", "128x128", "vec32", "vec16")
+            p.modes = f"{self.choice(modes)} {self.choice(modes)}"
+        if "128" in p.modes:
+            p.k = self.pick(128, 256, 640) if not self.odd(0.25) else self.pick(16, 144, 320)
+            p.m, p.n = (self.pick(size, size, 128, 256, 144) for size in (p.m, p.n))
+        narrow = self.random() < (0.35 if p.modes == "tensor tensor" else 0.06)
+        if narrow:
+            td = self.pick("e4m3", "e4m3", "e5m2")
+        p.types = f"{ta} {tb} {tc} {td}"
+        for name, odds in (
+            ("c", 0.06),
+            ("d", 0.6 if narrow else 0.04),
+            ("x", 0.5 if narrow else 0.08),
+        ):
+            p.scales += name * (self.random() < odds)
+        p.scale_offset = self.pick(1, 2, 4) if self.odd(0.08) else 0
+
+    def transform(self):
+        dtype = self.pick("f32", "f16", "bf16", "i8", "i32", "f64", "c64", "c128", "f32", "i8")
+        p = Transform(seed=self.getrandbits(16), types=f"{dtype} {dtype} {dtype}")
+        p.scale = dtype if dtype in ("f64", "c64", "c128") else "f32"
+        self.retype(p, 0.3)
+        if self.odd(0.15):
+            p.scale = self.pick("f16", "bf16", "f32", "f64", "i32", "c64", dtype, dtype)
+        p.m, p.n, p.batch = self.size(16, 0.5), self.size(16, 0.5), self.pick(1, 1, 1, 2)
+        p.ops = self.choice("NNNTTC") + self.choice("NNNTTC")
+        p.a, p.b, p.c = (
+            self.storage(self.pick(COL, ROW), (0, 0), p.batch, 0.15)
+            if self.random() < 0.8
+            else (self.pick(2, 3, 4),)
+            for _ in range(3)
+        )
+        p.alpha, p.beta = self.pick(1, 1, 2, -1, 0.5, 0), self.pick(0, 0, 1, -2)
+        if self.random() < (0.05 if p.beta else 0.6):
+            p.b = None
+        p.pointer_mode = self.pick(0, 0, 0, 1) if p.b is not None else 0
+        p.fault = self.pick("shape", "shape", "null_a") if self.odd(0.06) else None
+        if p.fault == "null_a":
+            p.pointer_mode = 0
+        return p
+
+    def sparse(self):
+        ab, cd, compute = self.choice(SPARSE_TYPES)
+        p = Sparse(seed=self.getrandbits(16), types=f"{ab} {ab} {cd} {cd}", compute=compute)
+        self.retype(p, 0.08)
+        if ab in FP8 and self.odd(0.1):
+            p.types = f"{ab} {ab} {cd} {self.choice(FP8)}"
+        if self.odd(0.03):
+            p.compute = self.pick("i32", "f16", "f32")
+        p.m, p.n, p.k = self.size(32, 0.08), self.size(16, 0.15), self.size(32, 0.08)
+        p.batch = self.pick(1, 1, 1, 2, 3)
+        p.structured = self.pick("b", "b", "b", "b", "ab", "") if self.odd(0.12) else "a"
+        if self.odd(0.15):
+            p.ops = self.choice("NTNTNTNTC") + self.choice("NT")
+        orders = [ROW if p.ops[0] == "N" else COL, COL if p.ops[1] == "N" else ROW]
+        self.operands(p, orders + [self.pick(COL, COL, COL, ROW)] * 2, 0.04)
+        p.alignment = self.pick(0, 1, 8, 24, 32, 128, 256) if self.odd(0.04) else 16
+        if self.random() < 0.4:
+            p.bias = "f32" if ab == "i8" else cd
+            if self.odd(0.3):
+                p.bias = self.pick("f16", "bf16", "f32")
+            p.bias_stride = self.pick(0, 0, p.m, 128, 8) if p.batch > 1 else 0
+            p.late_bias = self.pick("moved", "moved", "added") if self.odd(0.2) else None
+        if self.random() < 0.2:
+            p.relu = self.pick((), (), (), (0, 6), (2, 9))
+        if self.odd(0.12 if p.relu is None else 0.03):
+            p.gelu = self.pick(1, 1, 2)
+        if self.random() < 0.3:
+            p.vectors = self.pick("a", "a", "a", "ab", "ab", "b")
+        if self.odd(0.03):
+            p.scales, p.scale_mode = self.pick("a", "ab", "d"), self.pick(0, 1, 1, 2, 3)
+        p.config = self.pick(0, 1, 2, 1000, -1) if self.odd(0.1) else None
+        p.split_k = self.pick(1, 2, 0, 1000) if self.odd(0.02) else None
+        p.by_plan = self.random() < 0.3
+        p.search = p.c_is == "own" and self.random() < 0.02
+        if self.odd(0.04):
+            p.fault = self.pick("k", "null_b", "destroyed_plan", "destroyed_matrix")
+        return p
+
+    def prune(self):
+        p = Prune(seed=self.getrandbits(16), dtype=self.pick("f16", "bf16", "i8", *FP8))
+        p.rows, p.cols, p.batch = self.size(32, 0.1), self.size(32, 0.1), self.pick(1, 1, 1, 2)
+        p.storage = self.storage(self.pick(ROW, ROW, COL), (0, 0), p.batch, 0.05)._replace(offset=0)
+        p.is_a, p.op = self.random() < 0.7, self.pick(0, 0, 1)
+        p.method, p.bound = self.pick(0, 1) + 2 * self.odd(0.03), self.pick(0, 2, 2, 100, 100)
+        p.in_place = self.random() < 0.4
+        return p

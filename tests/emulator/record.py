@@ -1,0 +1,88 @@
+"""Record a GPU's answers to the seeded problems, for test_replay.py.
+
+On a machine with an H100: cd tests && python -m emulator.record
+"""
+
+import argparse
+import dataclasses
+import json
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from emulator.dense import Dense
+from emulator.device import Device
+from emulator.draw import Draw
+from emulator.driver import SCRIPTS, Driver
+from emulator.sparse import Prune, Sparse
+from emulator.transform import Transform
+from emulator.workers import answer_all
+
+RECORD = Path(__file__).with_name("h100.jsonl")
+KINDS = {kind.__name__: kind for kind in (Dense, Transform, Sparse, Prune, Driver)}
+COUNTS = {"dense": 600, "transform": 80, "sparse": 250, "prune": 50}
+
+
+def problems(seed, scale):
+    draw = Draw(seed, wildness=0.5)
+    drawn = [getattr(draw, kind)() for kind, count in COUNTS.items() for _ in range(count * scale)]
+    return drawn + [Driver(script) for script in SCRIPTS]
+
+
+def describe(problem):
+    """The kind, and the fields that differ from their defaults."""
+    fields = {
+        field.name: value
+        for field in dataclasses.fields(problem)
+        if (value := getattr(problem, field.name)) != field.default
+    }
+    return {type(problem).__name__: fields}
+
+
+def load(path=RECORD):
+    """The header, and each problem with the GPU's answer."""
+    header, *rows = map(json.loads, path.read_text().splitlines())
+    return header, [
+        (KINDS[kind](**fields), answer) for row, answer in rows for kind, fields in row.items()
+    ]
+
+
+def header():
+    from ltbind import lt, splt
+
+    device = Device()
+    name, version = np.zeros(100, np.uint8), np.zeros(1, np.int32)
+    device.call("cuDeviceGetName", name, name.size, 0)
+    device.call("cuDriverGetVersion", version)
+    return {
+        "gpu": name.tobytes().partition(b"\0")[0].decode(),
+        "driver": int(version[0]),
+        "cublasLt": lt.library.version,
+        "cusparseLt": splt.library.version,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=RECORD)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the number of problems")
+    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--seconds", type=float, default=600)
+    args = parser.parse_args()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:  # no CUDA in here
+        rows = [pool.submit(header).result() | {"seed": args.seed}]
+    asked = problems(args.seed, args.scale)
+    answers = answer_all(asked, args.workers, args.seconds)
+    rows += [[describe(problem), answer] for problem, answer in zip(asked, answers, strict=True)]
+    args.output.write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows))
+    refused, lost = (sum(key in answer for answer in answers) for key in ("refused", "lost"))
+    print(f"{rows[0]}: {len(asked)} problems, {refused} refused, {lost} lost")
+    return bool(lost)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
