@@ -1,0 +1,145 @@
+"""cuBLASLt's logger: the user's callback and file, and the reason behind a bad status."""
+
+import atexit
+import enum
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+from ltbind._libraries import Library
+from ltbind._marshal.calls import Calls
+from ltbind._marshal.values import address, text, wrong_type
+
+LogCallback = Callable[[int, str, str], object]
+File = IO[Any] | int | None
+
+_SET_CALLBACK = "cublasLtLoggerSetCallback"
+_SET_FILE = "cublasLtLoggerSetFile"
+_SET_MASK = "cublasLtLoggerSetMask"
+_ERRORS_ONLY = 1
+# These refuse a call before it does any work, so making it again is harmless.
+_REFUSALS = ("NOT_INITIALIZED", "INVALID_VALUE", "ARCH_MISMATCH", "NOT_SUPPORTED")
+
+# Another thread may still be inside a replaced callback or file, so none is ever freed.
+_given_to_logger: list[object] = []
+
+
+def log_callback(ffi: Any, callback: LogCallback | None, name: str, c_type: str) -> Any:
+    if callback is None:
+        return ffi.cast(c_type, 0)
+    if not callable(callback):
+        raise wrong_type(name, "callable or None", callback)
+
+    def decode(level: int, function: Any, message: Any) -> None:
+        callback(level, text(ffi, function), text(ffi, message))
+
+    pointer = ffi.callback(c_type, decode)
+    _given_to_logger.append(pointer)
+    return pointer
+
+
+def file(ffi: Any, value: File, name: str) -> Any:
+    if value is None or isinstance(value, int):
+        return address(ffi, value, name, "FILE*")
+    try:
+        value.fileno()
+        pointer = ffi.cast("FILE*", value)
+    except (AttributeError, OSError, TypeError):
+        raise wrong_type(name, "a file with a descriptor, or a FILE* address", value) from None
+    _given_to_logger.append(value)
+    return pointer
+
+
+class _Settings:
+    """What the user has asked of the logger, which has no getters."""
+
+    def __init__(self) -> None:
+        variables = ("CUBLASLT_LOG_LEVEL", "CUBLASLT_LOG_MASK")
+        self.enabled = any(os.environ.get(name, "") not in ("", "0") for name in variables)
+        self.has_file = "CUBLASLT_LOG_FILE" in os.environ
+        self.callback: Any = None
+
+
+class LoggedCalls(Calls):
+    """cuBLASLt says why it refuses a call only in its log.
+
+    The logger is one per process and shared with other packages, so it is not kept on. A refused
+    call is made once more with the logger listening, and the logger is then put back. If the user
+    has logging on, it is left alone: the reason is in that log.
+    """
+
+    def __init__(self, library: Library, statuses: type[enum.IntEnum]) -> None:
+        super().__init__(library, statuses)
+        self._refusals = {statuses[name] for name in _REFUSALS}
+        self._lock = threading.RLock()
+        self._settings: dict[object, _Settings] = {}  # by side: real, or an emulation
+        self._listener: Any = None
+        self._heard: dict[int, list[str]] = {}  # by thread
+        os.register_at_fork(after_in_child=self._unlock)
+
+    def _unlock(self) -> None:
+        self._lock = threading.RLock()
+
+    def call(self, function: str, *arguments: Any) -> None:
+        if not function.startswith("cublasLtLogger"):
+            return super().call(function, *arguments)
+        with self._lock:
+            setter = getattr(self._raw, function)
+            self.check(function, setter(*arguments))
+            settings = self._settings.setdefault(self.library._epoch, _Settings())
+            if function.endswith(("Level", "Mask")):
+                settings.enabled = arguments[0] != 0
+            elif function.endswith("File"):
+                settings.has_file = True
+            elif function == _SET_CALLBACK:
+                settings.callback = arguments[0]
+                # The library may log after the interpreter is gone.
+                atexit.unregister(setter)
+                if settings.callback:
+                    atexit.register(setter, self.library.ffi.NULL)
+
+    def _explain(
+        self, function: str, status: int, arguments: Sequence[Any] | None
+    ) -> tuple[int, str | None]:
+        library = self.library
+        if arguments is None or status not in self._refusals or function.endswith("Destroy"):
+            return status, None
+        if not (library.has(_SET_CALLBACK) and library.has(_SET_MASK)):
+            return status, None
+        with self._lock:
+            settings = self._settings.get(library._epoch) or _Settings()
+            if settings.enabled or self._heard:
+                return status, None
+            messages = self._heard[threading.get_ident()] = []
+            try:
+                status = self._repeat_listening(function, arguments, settings)
+            finally:
+                self._heard.clear()
+        return status, " ".join(dict.fromkeys(messages)) or None
+
+    def _repeat_listening(self, function: str, arguments: Sequence[Any], user: _Settings) -> int:
+        ffi, raw = self.library.ffi, self._raw
+        if self._listener is None:
+            self._listener = log_callback(ffi, self._hear, "callback", "cublasLtLoggerCallback_t")
+        prints = not user.has_file and self.library.has(_SET_FILE)
+        try:
+            if prints:
+                raw.cublasLtLoggerSetFile(ffi.NULL)
+            raw.cublasLtLoggerSetCallback(self._listener)
+            raw.cublasLtLoggerSetMask(_ERRORS_ONLY)
+            return int(getattr(raw, function)(*arguments))
+        finally:
+            raw.cublasLtLoggerSetMask(0)
+            raw.cublasLtLoggerSetCallback(user.callback or ffi.NULL)
+            if prints:
+                raw.cublasLtLoggerSetFile(ffi.cast("FILE*", _c_stdout()))
+
+    def _hear(self, level: int, function: str, message: str) -> None:
+        self._heard.get(threading.get_ident(), []).append(message.strip())
+
+
+def _c_stdout() -> int | None:
+    import ctypes
+
+    return ctypes.c_void_p.in_dll(ctypes.CDLL(None), "stdout").value

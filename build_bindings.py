@@ -1,0 +1,50 @@
+"""Generate ltbind's bindings from NVIDIA's headers. See docs/generator.md."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from headers import GeneratorError, build, manifest
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--check",
+        action="store_true",
+        help="write and download nothing; exit 1 if the generated files are out of date",
+    )
+    mode.add_argument(
+        "--refresh", action="store_true", help="fetch and parse every pinned release again"
+    )
+    parser.add_argument(
+        "--include-dir",
+        type=Path,
+        action="append",
+        metavar="DIR",
+        help="also bind the release whose headers are in DIR (repeatable)",
+    )
+    parser.add_argument(
+        "--output", type=Path, default=build.OUTPUT, metavar="DIR", help="the generated package"
+    )
+    options = parser.parse_args(argv)
+    try:
+        pins = manifest.load()
+        local = build.local_facts(pins, options.include_dir) if options.include_dir else None
+        if not options.check:
+            build.update_facts(pins, refresh=options.refresh)
+        files = build.generate(pins, build.pinned_facts(pins), local)
+        changed = (build.drift if options.check else build.write)(files, options.output)
+    except GeneratorError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    for path in changed:
+        print(f"{'out of date' if options.check else 'updated'}: {path}")
+    if not changed:
+        print(f"{len(files)} generated files are up to date")
+    return int(options.check and bool(changed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,5 @@
+"""The binding generator: fetch -> parse -> model -> emit. See docs/generator.md."""
+
+
+class GeneratorError(Exception):
+    """The generator cannot go on; the message says where and why."""

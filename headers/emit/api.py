@@ -1,0 +1,97 @@
+"""Emit `<key>_api.py`: handle classes, attribute tables and checked functions."""
+
+import re
+from collections.abc import Collection
+
+from headers import GeneratorError
+from headers.emit.attributes import attribute_table
+from headers.emit.function import Wrapper
+from headers.emit.scope import ALGO, HEURISTIC_RESULT, Scope
+from headers.emit.text import bracketed, module
+
+_HEURISTIC_RESULT = f'''class MatmulHeuristicResult(NamedTuple):
+    """``{HEURISTIC_RESULT}``"""
+
+    algo: MatmulAlgo
+    workspace_size: int
+    state: Status
+    waves_count: float
+
+    @classmethod
+    def _read(cls, result: Any) -> MatmulHeuristicResult:
+        algo = MatmulAlgo.from_bytes(ffi.buffer(result.algo.data)[:])
+        state = _m.member(Status, result.state)
+        return cls(algo, result.workspaceSize, state, result.wavesCount)'''
+
+
+def api_module(scope: Scope, shared: Collection[str]) -> str:
+    model, library = scope.model, scope.model.library
+    internal = {function.get("calls") for function in model.functions.values()}
+    wrappers = [Wrapper(scope, name) for name in model.functions if name not in internal]
+    classes = {scope.name(handle): _handle_class(scope, handle) for handle in scope.handles}
+    if HEURISTIC_RESULT in model.structs:
+        classes[scope.name(HEURISTIC_RESULT)] = _HEURISTIC_RESULT
+    enums = [*model.enums, *model.flags]
+    names = [*map(scope.name, enums), *classes, *(wrapper.name for wrapper in wrappers)]
+    if clashes := sorted({name for name in names if names.count(name) > 1}):
+        raise GeneratorError(f"{library.key}: several C names would be called {clashes}")
+    if invalid := [name for name in names if not name.isidentifier()]:
+        raise GeneratorError(f"{library.key}: {invalid} need entries in enum_names")
+
+    public = sorted([*names, "ffi", "library", "raw"], key=_import_order)
+    calls = f"_m.{library.calls}(library, {scope.name(library.status)})"
+    blocks = [
+        bracketed("__all__ = [", (f'"{name}"' for name in public), "]")
+        + f"\n\nraw = library.raw\n_calls = {calls}",
+        *classes.values(),
+        *(attribute_table(scope, enum) for enum in model.enums if scope.is_attribute(enum)),
+        *(block for wrapper in wrappers for block in wrapper.blocks()),
+    ]
+    own = [scope.name(enum) for enum in enums if enum not in shared]
+    body = "\n".join(blocks)
+
+    def used(*candidates: str) -> list[str]:
+        return [name for name in candidates if re.search(rf"\b{name}\b", body)]
+
+    groups = [
+        {"__future__": ["annotations"]},
+        {
+            "collections.abc": used("Sequence"),
+            "typing": used("Any", "Literal", "NamedTuple", "overload"),
+        },
+        {
+            "ltbind": ["_marshal as _m"],
+            f"ltbind._generated.{library.key}_enums": own,
+            f"ltbind._generated.{library.key}_ffi": ["ffi"],
+            "ltbind._generated.shared_enums": [scope.name(e) for e in enums if e in shared],
+            "ltbind._libraries": [f"{library.key} as library"],
+        },
+    ]
+    imports = ("\n".join(_import(*item) for item in group.items() if item[1]) for group in groups)
+    summary = f"The checked functions of {library.header}."
+    return module(summary, "\n\n".join(filter(None, imports)), blocks)
+
+
+def _handle_class(scope: Scope, handle: str) -> str:
+    pointer, struct = scope.handles[handle]
+    base = "Value" if handle == ALGO else "Handle"
+    lines = [
+        f"class {scope.name(handle)}(_m.{base}):",
+        f'    """``{handle}``"""',
+        "",
+        "    __slots__ = ()",
+        "    _calls = _calls",
+        f'    _c_type = "{pointer}"',
+    ]
+    return "\n".join(lines + [f'    _struct = "{struct}"'] * bool(struct))
+
+
+def _import(source: str, names: list[str]) -> str:
+    names = sorted(names, key=lambda name: (name[0].islower(), name.lower()))
+    line = f"from {source} import {', '.join(names)}"
+    return line if len(line) <= 100 else bracketed(f"from {source} import (", names, ")")
+
+
+def _import_order(name: str) -> list[str]:
+    """Classes first, and numbers by value."""
+    return [part.zfill(8) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

@@ -1,0 +1,300 @@
+"""Stage 2: read one release's header and library into facts."""
+
+import operator
+import re
+import subprocess
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pycparser
+from pycparser import c_ast, c_generator
+
+from headers import GeneratorError
+from headers.c_types import BUILTIN, SIZES
+from headers.facts import Facts, Function, Struct, base_type, dotted
+from headers.manifest import Library, Version, first_match
+from headers.preprocess import Source
+
+_BINARY: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "<<": operator.lshift,
+    ">>": operator.rshift,
+    "|": operator.or_,
+    "&": operator.and_,
+}
+_UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos, "~": operator.inv}
+
+# cuBLASLt states an attribute's type at the start of a line of the comment before it.
+_STATED_TYPE = re.compile(
+    r"^[ *]*(?:\w[\w ]* (?:case|pass): )?(?P<array>array of )?(?:const )?"
+    r"(?P<type>u?int\d+_t|size_t|float|void|cu\w+_t)\b ?(?P<pointer>\*)?"
+    r"(?= *$|[,;]| based on| 0 )",
+    re.MULTILINE,
+)
+
+
+def parse(
+    library: Library,
+    include_dirs: Sequence[Path],
+    binary: Path | None,
+    version: Version | None = None,
+    origin: str = "local",
+) -> Facts:
+    """The facts of the header in the first of `include_dirs`.
+
+    Without a `binary`, every declared function is taken to be exported.
+    """
+    header = (include_dirs[0] / library.header).absolute()
+    reader = _Reader(library, header, Source(header, include_dirs[1:]))
+    facts = reader.read()
+    stated = reader.version()
+    if stated and version and stated != version:
+        raise GeneratorError(f"{header} is of release {dotted(stated)}, not {dotted(version)}")
+    declared = [name for name, function in facts["functions"].items() if "calls" not in function]
+    exported = exported_symbols(binary) if binary else set(declared)
+    facts["version"] = dotted(stated or version or ())
+    facts["source"] = origin
+    facts["exports"] = sorted(exported.intersection(declared))
+    return facts
+
+
+def exported_symbols(binary: Path) -> set[str]:
+    try:
+        listing = subprocess.check_output(["nm", "-D", "--defined-only", binary], text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise GeneratorError(f"cannot list the symbols of {binary} with nm: {error}") from error
+    return {line.split()[-1].partition("@")[0] for line in listing.splitlines()}
+
+
+def _error(node: Any, message: str) -> GeneratorError:
+    return GeneratorError(f"{node.coord.file}:{node.coord.line}: {message}")
+
+
+def _syntax_tree(text: str) -> list[Any]:
+    try:
+        return list(pycparser.CParser().parse(text).ext)
+    except pycparser.c_parser.ParseError as error:
+        raise GeneratorError(f"{error} (not C that pycparser understands)") from error
+
+
+class _Reader:
+    """Collects the wanted functions of a header, and the types that they need."""
+
+    def __init__(self, library: Library, header: Path, source: Source) -> None:
+        self._library = library
+        self._header = header
+        self._source = source
+        self._nodes = _syntax_tree(source.text)
+        self._typedefs = {n.name: n for n in reversed(self._nodes) if isinstance(n, c_ast.Typedef)}
+        self._enum_of: dict[str, Any] = {}  # enumerator -> its enum
+        self._tags: dict[str, str] = {}  # "enum tag" or "struct tag" -> its typedef
+        self._values: dict[str, int] = {}
+        self._seen = set(BUILTIN)
+        self._facts = Facts(
+            version="",
+            source="",
+            functions={},
+            exports=[],
+            typedefs={},
+            callbacks={},
+            structs={},
+            enums={},
+            flags={},
+            attributes={},
+        )
+        for name, node in self._typedefs.items():
+            body = node.type.type
+            if isinstance(body, c_ast.Enum) and body.values:
+                self._tags[f"enum {body.name}"] = name
+                self._enum_of.update({item.name: body for item in body.values})
+            elif isinstance(body, c_ast.Struct) and body.decls:
+                self._tags[f"struct {body.name}"] = name
+
+    def version(self) -> Version | None:
+        macro = self._library.version_macro
+        if macro is None:
+            return None
+        return tuple(self._macro(f"{macro}_{part}") for part in ("MAJOR", "MINOR", "PATCH"))
+
+    def read(self) -> Facts:
+        library = self._library
+        if library.functions is None:
+            for node in self._nodes:
+                if node.coord.file == str(self._header):
+                    self._declaration(node)
+        else:
+            declared = {n.name: n for n in self._nodes if isinstance(n, c_ast.Decl)}
+            for name in map(self._source.expand, library.functions):
+                if name not in declared:
+                    raise GeneratorError(f"{self._header} does not declare {name}")
+                self._declaration(declared[name])
+        for name in library.enums:
+            if name not in self._typedefs:
+                raise GeneratorError(f"{self._header} does not declare {name}")
+            self._need(name)
+        for name, prefix in library.flags.items():
+            macros = [macro for macro in self._source.macros if macro.startswith(prefix)]
+            self._facts["flags"][name] = {macro: self._macro(macro) for macro in macros}
+        return self._facts
+
+    def _declaration(self, node: Any) -> None:
+        if isinstance(node, c_ast.Typedef):
+            self._need(node.name)
+        elif isinstance(node, c_ast.FuncDef):
+            function = self._function(node.decl.type)
+            function["calls"] = self._forwarded_call(node, function)
+            self._facts["functions"][node.decl.name] = function
+        elif isinstance(node, c_ast.Decl) and isinstance(node.type, c_ast.FuncDecl):
+            self._facts["functions"][node.name] = self._function(node.type)
+        else:
+            raise _error(node, "only typedefs and functions can be bound")
+
+    def _function(self, node: Any) -> Function:
+        parameters = {}
+        for parameter in node.args or ():
+            if isinstance(parameter, c_ast.EllipsisParam):
+                raise _error(parameter, "a variadic function cannot be bound")
+            c_type = self._type(parameter.type)
+            if parameter.name:
+                parameters[parameter.name] = c_type
+            elif c_type != "void":
+                raise _error(node, "a parameter has no name")
+        return Function(returns=self._type(node.type), parameters=parameters)
+
+    def _forwarded_call(self, node: Any, function: Function) -> str:
+        """The `g` of an inline ``f(p, ...) { return g(p, sizeof(*p), ...); }``."""
+        match node.body.block_items:
+            case [c_ast.Return(expr=c_ast.FuncCall(name=c_ast.ID(name=str(target))) as call)]:
+                spell = c_generator.CGenerator().visit
+                names = list(function["parameters"])
+                expected = [*names[:1], *(f"sizeof(*{name})" for name in names[:1]), *names[1:]]
+                if names and [spell(argument) for argument in call.args or ()] == expected:
+                    return target
+        raise _error(node, f"inline {node.decl.name} does more than pass on the size of a struct")
+
+    def _type(self, node: Any) -> str:
+        """Spell a type, and collect the definitions behind it."""
+        match node:
+            case c_ast.PtrDecl():
+                return self._type(node.type) + "*"
+            case c_ast.ArrayDecl() if not isinstance(node.type, c_ast.ArrayDecl):
+                return f"{self._type(node.type)}[{self._evaluate(node.dim) if node.dim else ''}]"
+            case c_ast.TypeDecl(type=c_ast.IdentifierType(names=names)):
+                name = " ".join(names)
+            case c_ast.TypeDecl(type=c_ast.Enum(values=None, name=tag)):
+                name = self._tags.get(f"enum {tag}", f"enum {tag}")
+            case c_ast.TypeDecl(type=c_ast.Struct(decls=None, name=tag)):
+                name = self._tags.get(f"struct {tag}", f"struct {tag}")
+            case _:
+                raise _error(node, "a union, or a type defined in place, cannot be bound")
+        if name in self._typedefs:
+            self._need(name)
+        elif name not in BUILTIN and not name.startswith("struct "):
+            raise _error(node, f"the type {name} cannot be bound")
+        return f"const {name}" if "const" in node.quals else name
+
+    def _need(self, name: str) -> None:
+        if name in self._seen:
+            return
+        self._seen.add(name)
+        node = self._typedefs[name]
+        match node.type:
+            case c_ast.TypeDecl(type=c_ast.Enum(values=items)) if items:
+                values = {item.name: self._enumerator(item) for item in items}
+                header = Path(node.coord.file).name
+                self._facts["enums"][name] = {"header": header, "values": values}
+                if re.search(r"Attributes?_t$", name):
+                    self._attributes(list(items))
+            case c_ast.TypeDecl(type=c_ast.Struct(decls=fields)) if fields:
+                self._facts["structs"][name] = self._struct(fields)
+            case c_ast.PtrDecl(type=c_ast.FuncDecl() as function):
+                self._facts["callbacks"][name] = self._function(function)
+            case other:
+                self._facts["typedefs"][name] = self._type(other)
+
+    def _struct(self, nodes: list[Any]) -> Struct:
+        fields, end, alignment = {}, 0, 1
+        for node in nodes:
+            if node.bitsize:
+                raise _error(node, "a bit field cannot be bound")
+            fields[node.name] = self._type(node.type)
+            size, natural = self._layout(fields[node.name], node)
+            wanted = max([natural, *(self._evaluate(item.alignment) for item in node.align)])
+            if wanted != natural and len(nodes) > 1:
+                raise _error(node, "cffi cannot lay out an over-aligned field among others")
+            end += -end % wanted + size
+            alignment = max(alignment, wanted)
+        return Struct(size=end + -end % alignment, alignment=alignment, fields=fields)
+
+    def _layout(self, c_type: str, node: Any) -> tuple[int, int]:
+        """Size and alignment on 64-bit Linux."""
+        if array := re.fullmatch(r"(.+)\[(\d+)\]", c_type):
+            size, alignment = self._layout(array[1], node)
+            return size * int(array[2]), alignment
+        name = base_type(c_type)
+        if c_type.endswith("*") or name in self._facts["callbacks"]:
+            return 8, 8
+        if name in self._facts["enums"]:
+            return 4, 4
+        if name in self._facts["typedefs"]:
+            return self._layout(self._facts["typedefs"][name], node)
+        if struct := self._facts["structs"].get(name):
+            return struct["size"], struct["alignment"]
+        if name not in SIZES or c_type.endswith("[]"):
+            raise _error(node, f"the size of {c_type} is unknown")
+        return SIZES[name], SIZES[name]
+
+    def _attributes(self, items: list[Any]) -> None:
+        lines = Path(items[0].coord.file).read_text(errors="replace").splitlines()
+        start = self._enum_of[items[0].name].coord.line
+        for item in items:
+            comment = "\n".join(lines[start : item.coord.line - 1])
+            start = item.coord.line
+            c_type = first_match(self._library.attribute_types, item.name) or _stated_type(comment)
+            if c_type is None:
+                raise _error(item, f"no type for {item.name}: add it to attribute_types")
+            self._facts["attributes"][item.name] = c_type
+            for name in (base_type(c_type), first_match(self._library.attribute_values, item.name)):
+                if name and name in self._typedefs:
+                    self._need(name)
+
+    def _enumerator(self, wanted: Any) -> int:
+        if wanted.name not in self._values:
+            if wanted.name not in self._enum_of:
+                raise _error(wanted, f"{wanted.name} is not a known constant")
+            value = -1
+            for item in self._enum_of[wanted.name].values:
+                value = self._evaluate(item.value) if item.value else value + 1
+                self._values[item.name] = value
+        return self._values[wanted.name]
+
+    def _macro(self, name: str) -> int:
+        if name not in self._source.macros:
+            raise GeneratorError(f"{self._header} does not define {name}")
+        macro = self._source.macros[name]
+        text = f'#line {macro.lineno} "{macro.source}"\nint value = {self._source.expand(name)};'
+        return self._evaluate(_syntax_tree(text)[0].init)
+
+    def _evaluate(self, node: Any) -> int:
+        match node:
+            case c_ast.Constant(value=str(text)) if node.type.endswith("int"):
+                return int(re.sub(r"^0(?=\d)", "0o", text.rstrip("uUlL")), 0)
+            case c_ast.ID():
+                return self._enumerator(node)
+            case c_ast.UnaryOp(op=op) if op in _UNARY:
+                return _UNARY[op](self._evaluate(node.expr))
+            case c_ast.BinaryOp(op=op) if op in _BINARY:
+                return _BINARY[op](self._evaluate(node.left), self._evaluate(node.right))
+        raise _error(node, "this constant expression cannot be evaluated")
+
+
+def _stated_type(comment: str) -> str | None:
+    """The one type that an attribute's comment states."""
+    types = {
+        "void*" if match["pointer"] else match["type"] + ("[]" if match["array"] else "")
+        for match in _STATED_TYPE.finditer(comment)
+    }
+    return types.pop() if len(types) == 1 else None

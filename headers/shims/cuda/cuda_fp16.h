@@ -1,0 +1,1 @@
+/* Only C++ declarations use half precision types. */

@@ -1,0 +1,1 @@
+#include <driver_types.h>

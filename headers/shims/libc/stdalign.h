@@ -1,0 +1,2 @@
+#pragma once
+#define alignas(bytes) _Alignas(bytes)
