@@ -6,6 +6,8 @@ import hashlib
 import ml_dtypes
 import numpy as np
 
+from ltbind import _libraries
+
 TYPES = {
     "f32": (0, np.float32),
     "f64": (1, np.float64),
@@ -30,21 +32,10 @@ class Refusal(Exception):
 
 def entry_point(name):
     """The raw function `name`, with its arguments cast from ints."""
-    from ltbind._generated import cublaslt_facts, cuda_facts, cusparselt_facts
-
-    from ltbind import _libraries
-
-    for library, facts in (
-        (_libraries.cublaslt, cublaslt_facts),
-        (_libraries.cusparselt, cusparselt_facts),
-        (_libraries.cuda, cuda_facts),
-    ):
-        if name in facts.SIGNATURES:
-            function, ffi = getattr(library.raw, name), library.ffi
-            types = ffi.typeof(facts.SIGNATURES[name]).args
-            break
-    else:
-        raise KeyError(name)
+    libraries = (_libraries.cublaslt, _libraries.cusparselt, _libraries.cuda)
+    (library,) = (library for library in libraries if name in library._facts.SIGNATURES)
+    function, ffi = getattr(library.raw, name), library.ffi
+    types = ffi.typeof(library._facts.SIGNATURES[name]).args
     return lambda *args: function(*(ffi.cast(*pair) for pair in zip(types, args, strict=True)))
 
 

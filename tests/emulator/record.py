@@ -20,6 +20,7 @@ from emulator.driver import SCRIPTS, Driver
 from emulator.sparse import Prune, Sparse
 from emulator.transform import Transform
 from emulator.workers import answer_all
+from ltbind import lt, splt
 
 RECORD = Path(__file__).with_name("h100.jsonl")
 KINDS = {kind.__name__: kind for kind in (Dense, Transform, Sparse, Prune, Driver)}
@@ -51,8 +52,6 @@ def load(path=RECORD):
 
 
 def header():
-    from ltbind import lt, splt
-
     device = Device()
     name, version = np.zeros(100, np.uint8), np.zeros(1, np.int32)
     device.call("cuDeviceGetName", name, name.size, 0)

@@ -68,24 +68,24 @@ def resolve(gpu: Gpu, key: str, name: str) -> Callable[..., Any] | None:
 
     def answer(*args: Any) -> Any:
         try:
-            gpu.count(gpu.calls, plain)
-            if gpu.failures and (status := gpu.injected_status(plain)):
-                raise Refusal(status, "a failure that the test asked for")
-            ints = [
-                int(ffi.cast("uintptr_t", arg)) if pointer else arg
-                for arg, pointer in zip(args, is_pointer, strict=True)
-            ]
-            try:
-                result = handler(gpu, *ints) or 0
-            except Refusal as refusal:
-                if key == "cublaslt":
-                    log(gpu, name, refusal.reason)
-                result = refusal.status
-        except Refusal as injected:
-            result = injected.status
+            result = run(args)
         except BaseException as error:  # cffi would print it and go on
             raised.error, result = error, 0
         return ffi.cast(signature.result, result)
+
+    def run(args: tuple[Any, ...]) -> int:
+        ints = [
+            int(ffi.cast("uintptr_t", arg)) if pointer else arg
+            for arg, pointer in zip(args, is_pointer, strict=True)
+        ]
+        gpu.count(gpu.calls, plain)
+        try:
+            gpu.fail_if_asked(plain)
+            return handler(gpu, *ints) or 0
+        except Refusal as refusal:
+            if key == "cublaslt":
+                log(gpu, name, refusal.reason)
+            return refusal.status
 
     # A real C call in between checks and converts the arguments exactly as for the real library.
     pointer = ffi.callback(signature, answer)

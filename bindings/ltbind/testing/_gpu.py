@@ -86,12 +86,21 @@ class Gpu:
         with self.lock:
             counter[key] += 1
 
-    def injected_status(self, name: str) -> int:
-        with self.lock:
-            after, times, status = self.failures.pop(name, (0, 0, 0))
-            if after or times > 1:
-                self.failures[name] = max(after - 1, 0), times - (not after), status
-        return 0 if after else status
+    def fail_if_asked(self, name: str) -> None:
+        if name.startswith("cublasLtLogger") and name not in self.failures:
+            return
+        # `ltbind.lt` repeats a refused call with the logger on, to learn why: that is one failure.
+        last, status = vars(self.thread).pop("unlogged_failure", (None, 0))
+        if last != name or not self.log_mask:
+            with self.lock:
+                after, times, status = self.failures.pop(name, (0, 0, 0))
+                if after or times > 1:
+                    self.failures[name] = max(after - 1, 0), times - (not after), status
+            if after or not status:
+                return
+            if not self.log_mask:
+                vars(self.thread)["unlogged_failure"] = name, status
+        raise Refusal(status, "a failure that the test asked for")
 
     def add(self, native: Native) -> int:
         handle = self.new_handle()

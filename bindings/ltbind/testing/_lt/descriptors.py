@@ -1,5 +1,6 @@
 """cuBLASLt's descriptors. As in the library, a setter takes any value: users of it check."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -131,7 +132,7 @@ _KINDS = {
     "MatmulPreference": Preference,
     "MatrixTransformDesc": TransformDesc,
 }
-_VERBS = {
+_VERBS: dict[str, Callable[..., None]] = {
     "Create": _create,
     "Init_internal": _init,
     "Destroy": _destroy,
@@ -139,7 +140,7 @@ _VERBS = {
     "GetAttribute": _get,
 }
 globals().update(
-    (f"cublasLt{noun}{verb}", partial(function, kind))  # type: ignore[arg-type]
+    (f"cublasLt{noun}{verb}", partial(function, kind))
     for noun, kind in _KINDS.items()
     for verb, function in _VERBS.items()
 )

@@ -76,3 +76,7 @@ def cublasLtLoggerSetMask(gpu: Gpu, mask: int) -> None:
 def cublasLtLoggerSetLevel(gpu: Gpu, level: int) -> None:
     require(level in range(7), INVALID_VALUE, f"unknown log level {level}")
     gpu.log_mask = (1 << level) - 1
+
+
+def cublasLtLoggerSetFile(gpu: Gpu, file: int) -> None:
+    """The emulator logs through the callback only, so it has no use for the file."""
