@@ -103,7 +103,7 @@ def write(files: dict[str, str], output: Path) -> list[Path]:
     """Make `output` hold exactly `files`, and return what changed."""
     changed = drift(files, output)
     for path in changed:
-        if path.name not in files and not path.read_text().startswith(BANNER):
+        if path.exists() and not path.read_text().startswith(BANNER):
             raise GeneratorError(f"{path} is not generated: the output needs a folder of its own")
     output.mkdir(parents=True, exist_ok=True)
     for path in changed:

@@ -17,22 +17,22 @@ CACHE = Path(__file__).parents[1] / ".cache"
 _PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{n}_x86_64" for n in range(17, 40)))
 
 
-def include_dir(wheel: Wheel, cache: Path = CACHE) -> Path:
+def include_dir(wheel: Wheel) -> Path:
     """A folder with the wheel's headers."""
-    return _unpack(wheel, "include/*.h", cache)
+    return _unpack(wheel, "include/*.h")
 
 
-def binary(wheel: Wheel, name: str, cache: Path = CACHE) -> Path:
+def binary(wheel: Wheel, name: str) -> Path:
     """The wheel's shared library whose file name starts with `name`."""
-    return min(_unpack(wheel, f"lib/{name}*", cache).iterdir())
+    return min(_unpack(wheel, f"lib/{name}*").iterdir())
 
 
-def _unpack(wheel: Wheel, pattern: str, cache: Path) -> Path:
+def _unpack(wheel: Wheel, pattern: str) -> Path:
     folder = f"{wheel.wheel.replace('==', '-')}-{wheel.sha256[:12]}"
-    target = cache / "releases" / folder / pattern.partition("/")[0]
+    target = CACHE / "releases" / folder / pattern.partition("/")[0]
     if target.is_dir():
         return target
-    with zipfile.ZipFile(_wheel_file(wheel, cache / "wheels")) as archive:
+    with zipfile.ZipFile(_wheel_file(wheel, CACHE / "wheels")) as archive:
         members = [name for name in archive.namelist() if PurePosixPath(name).match(pattern)]
         if not members:
             raise GeneratorError(f"{wheel.wheel} has no file like {pattern}")

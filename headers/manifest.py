@@ -54,11 +54,15 @@ class Library:
     integer_handles: bool = False
     functions: list[str] | None = None
     enums: list[str] = field(default_factory=list)
+    omit: list[str] = field(default_factory=list)
     flags: dict[str, str] = field(default_factory=dict)
     attribute_types: dict[str, str] = field(default_factory=dict)
     attribute_values: dict[str, str] = field(default_factory=dict)
     scalars: dict[str, list[str]] = field(default_factory=dict)
     parameters: dict[str, Hint] = field(default_factory=dict)
+
+    def omits(self, enumerator: str) -> bool:
+        return any(re.search(pattern, enumerator) for pattern in self.omit)
 
     def hint(self, function: str, parameter: str) -> Hint:
         for pattern, hint in self.parameters.items():

@@ -43,6 +43,11 @@ def merge(library: Library, releases: Sequence[Facts]) -> Model:
     model = Model(library)
     for facts in sorted(releases, key=version_of):
         _add(model, facts)
+    for values in model.enums.values():
+        numbered: dict[int, str] = {}
+        for name in filter(model.attributes.__contains__, values):
+            if (other := numbered.setdefault(values[name], name)) != name:
+                raise GeneratorError(f"the attributes {other} and {name} share a number: omit one")
     if library.integer_handles:
         for name, target in model.typedefs.items():
             if re.fullmatch(r"struct \w+\*", target):
@@ -67,7 +72,7 @@ def _add(model: Model, facts: Facts) -> None:
         declare(name, model.typedefs.get(name), target)
         model.typedefs[name] = target
     for name, c_type in facts["attributes"].items():
-        if model.attributes.setdefault(name, c_type) != c_type:
+        if not model.library.omits(name) and model.attributes.setdefault(name, c_type) != c_type:
             declare(name, model.attributes[name], c_type)
     for known, new in (
         (model.functions, facts["functions"]),
@@ -93,7 +98,7 @@ def _add(model: Model, facts: Facts) -> None:
                 declare(name)
             merged = groups.setdefault(name, {})
             for enumerator, value in values.items():
-                if not enumerator.endswith("_END"):  # a count, which differs by release
+                if not model.library.omits(enumerator):
                     declare(enumerator, merged.get(enumerator), value)
                     merged[enumerator] = value
     model.toolkit_enums.update(

@@ -1,13 +1,11 @@
 """Stage 2: read one release's header and library into facts."""
 
-import operator
 import re
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import pycparser
 from pycparser import c_ast, c_generator
 
 from headers import GeneratorError
@@ -15,17 +13,7 @@ from headers.c_types import BUILTIN, SIZES
 from headers.facts import Facts, Function, Struct, base_type, dotted
 from headers.manifest import Library, Version, first_match
 from headers.preprocess import Source
-
-_BINARY: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "<<": operator.lshift,
-    ">>": operator.rshift,
-    "|": operator.or_,
-    "&": operator.and_,
-}
-_UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos, "~": operator.inv}
+from headers.syntax import Constants, error_at, syntax_tree
 
 # cuBLASLt states an attribute's type at the start of a line of the comment before it.
 _STATED_TYPE = re.compile(
@@ -69,17 +57,6 @@ def exported_symbols(binary: Path) -> set[str]:
     return {line.split()[-1].partition("@")[0] for line in listing.splitlines()}
 
 
-def _error(node: Any, message: str) -> GeneratorError:
-    return GeneratorError(f"{node.coord.file}:{node.coord.line}: {message}")
-
-
-def _syntax_tree(text: str) -> list[Any]:
-    try:
-        return list(pycparser.CParser().parse(text).ext)
-    except pycparser.c_parser.ParseError as error:
-        raise GeneratorError(f"{error} (not C that pycparser understands)") from error
-
-
 class _Reader:
     """Collects the wanted functions of a header, and the types that they need."""
 
@@ -87,11 +64,10 @@ class _Reader:
         self._library = library
         self._header = header
         self._source = source
-        self._nodes = _syntax_tree(source.text)
+        self._nodes = syntax_tree(source.text)
         self._typedefs = {n.name: n for n in reversed(self._nodes) if isinstance(n, c_ast.Typedef)}
-        self._enum_of: dict[str, Any] = {}  # enumerator -> its enum
+        self._constants = Constants()
         self._tags: dict[str, str] = {}  # "enum tag" or "struct tag" -> its typedef
-        self._values: dict[str, int] = {}
         self._seen = set(BUILTIN)
         self._facts = Facts(
             version="",
@@ -109,7 +85,7 @@ class _Reader:
             body = node.type.type
             if isinstance(body, c_ast.Enum) and body.values:
                 self._tags[f"enum {body.name}"] = name
-                self._enum_of.update({item.name: body for item in body.values})
+                self._constants.add(body)
             elif isinstance(body, c_ast.Struct) and body.decls:
                 self._tags[f"struct {body.name}"] = name
 
@@ -150,18 +126,20 @@ class _Reader:
         elif isinstance(node, c_ast.Decl) and isinstance(node.type, c_ast.FuncDecl):
             self._facts["functions"][node.name] = self._function(node.type)
         else:
-            raise _error(node, "only typedefs and functions can be bound")
+            raise error_at(node, "only typedefs and functions can be bound")
 
     def _function(self, node: Any) -> Function:
         parameters = {}
         for parameter in node.args or ():
             if isinstance(parameter, c_ast.EllipsisParam):
-                raise _error(parameter, "a variadic function cannot be bound")
+                raise error_at(parameter, "a variadic function cannot be bound")
+            if isinstance(parameter, c_ast.ID):
+                raise error_at(parameter, f"the parameter {parameter.name} has no type")
             c_type = self._type(parameter.type)
             if parameter.name:
                 parameters[parameter.name] = c_type
             elif c_type != "void":
-                raise _error(node, "a parameter has no name")
+                raise error_at(node, "a parameter has no name")
         return Function(returns=self._type(node.type), parameters=parameters)
 
     def _forwarded_call(self, node: Any, function: Function) -> str:
@@ -173,7 +151,7 @@ class _Reader:
                 expected = [*names[:1], *(f"sizeof(*{name})" for name in names[:1]), *names[1:]]
                 if names and [spell(argument) for argument in call.args or ()] == expected:
                     return target
-        raise _error(node, f"inline {node.decl.name} does more than pass on the size of a struct")
+        raise error_at(node, f"inline {node.decl.name} does more than pass on the size of a struct")
 
     def _type(self, node: Any) -> str:
         """Spell a type, and collect the definitions behind it."""
@@ -181,7 +159,8 @@ class _Reader:
             case c_ast.PtrDecl():
                 return self._type(node.type) + "*"
             case c_ast.ArrayDecl() if not isinstance(node.type, c_ast.ArrayDecl):
-                return f"{self._type(node.type)}[{self._evaluate(node.dim) if node.dim else ''}]"
+                length = self._constants.evaluate(node.dim) if node.dim else ""
+                return f"{self._type(node.type)}[{length}]"
             case c_ast.TypeDecl(type=c_ast.IdentifierType(names=names)):
                 name = " ".join(names)
             case c_ast.TypeDecl(type=c_ast.Enum(values=None, name=tag)):
@@ -189,11 +168,11 @@ class _Reader:
             case c_ast.TypeDecl(type=c_ast.Struct(decls=None, name=tag)):
                 name = self._tags.get(f"struct {tag}", f"struct {tag}")
             case _:
-                raise _error(node, "a union, or a type defined in place, cannot be bound")
+                raise error_at(node, "a union, or a type defined in place, cannot be bound")
         if name in self._typedefs:
             self._need(name)
         elif name not in BUILTIN and not name.startswith("struct "):
-            raise _error(node, f"the type {name} cannot be bound")
+            raise error_at(node, f"the type {name} cannot be bound")
         return f"const {name}" if "const" in node.quals else name
 
     def _need(self, name: str) -> None:
@@ -203,11 +182,11 @@ class _Reader:
         node = self._typedefs[name]
         match node.type:
             case c_ast.TypeDecl(type=c_ast.Enum(values=items)) if items:
-                values = {item.name: self._enumerator(item) for item in items}
+                values = {item.name: self._constants.enumerator(item) for item in items}
                 header = Path(node.coord.file).name
                 self._facts["enums"][name] = {"header": header, "values": values}
                 if re.search(r"Attributes?_t$", name):
-                    self._attributes(list(items))
+                    self._attributes(node.type.type)
             case c_ast.TypeDecl(type=c_ast.Struct(decls=fields)) if fields:
                 self._facts["structs"][name] = self._struct(fields)
             case c_ast.PtrDecl(type=c_ast.FuncDecl() as function):
@@ -219,12 +198,14 @@ class _Reader:
         fields, end, alignment = {}, 0, 1
         for node in nodes:
             if node.bitsize:
-                raise _error(node, "a bit field cannot be bound")
+                raise error_at(node, "a bit field cannot be bound")
             fields[node.name] = self._type(node.type)
             size, natural = self._layout(fields[node.name], node)
-            wanted = max([natural, *(self._evaluate(item.alignment) for item in node.align)])
+            wanted = max(
+                [natural, *(self._constants.evaluate(item.alignment) for item in node.align)]
+            )
             if wanted != natural and len(nodes) > 1:
-                raise _error(node, "cffi cannot lay out an over-aligned field among others")
+                raise error_at(node, "cffi cannot lay out an over-aligned field among others")
             end += -end % wanted + size
             alignment = max(alignment, wanted)
         return Struct(size=end + -end % alignment, alignment=alignment, fields=fields)
@@ -244,51 +225,29 @@ class _Reader:
         if struct := self._facts["structs"].get(name):
             return struct["size"], struct["alignment"]
         if name not in SIZES or c_type.endswith("[]"):
-            raise _error(node, f"the size of {c_type} is unknown")
+            raise error_at(node, f"the size of {c_type} is unknown")
         return SIZES[name], SIZES[name]
 
-    def _attributes(self, items: list[Any]) -> None:
-        lines = Path(items[0].coord.file).read_text(errors="replace").splitlines()
-        start = self._enum_of[items[0].name].coord.line
-        for item in items:
+    def _attributes(self, enum: Any) -> None:
+        lines = Path(enum.coord.file).read_text(errors="replace").splitlines()
+        start = enum.coord.line
+        for item in enum.values:
             comment = "\n".join(lines[start : item.coord.line - 1])
             start = item.coord.line
             c_type = first_match(self._library.attribute_types, item.name) or _stated_type(comment)
             if c_type is None:
-                raise _error(item, f"no type for {item.name}: add it to attribute_types")
+                raise error_at(item, f"no type for {item.name}: add it to attribute_types")
             self._facts["attributes"][item.name] = c_type
             for name in (base_type(c_type), first_match(self._library.attribute_values, item.name)):
                 if name and name in self._typedefs:
                     self._need(name)
-
-    def _enumerator(self, wanted: Any) -> int:
-        if wanted.name not in self._values:
-            if wanted.name not in self._enum_of:
-                raise _error(wanted, f"{wanted.name} is not a known constant")
-            value = -1
-            for item in self._enum_of[wanted.name].values:
-                value = self._evaluate(item.value) if item.value else value + 1
-                self._values[item.name] = value
-        return self._values[wanted.name]
 
     def _macro(self, name: str) -> int:
         if name not in self._source.macros:
             raise GeneratorError(f"{self._header} does not define {name}")
         macro = self._source.macros[name]
         text = f'#line {macro.lineno} "{macro.source}"\nint value = {self._source.expand(name)};'
-        return self._evaluate(_syntax_tree(text)[0].init)
-
-    def _evaluate(self, node: Any) -> int:
-        match node:
-            case c_ast.Constant(value=str(text)) if node.type.endswith("int"):
-                return int(re.sub(r"^0(?=\d)", "0o", text.rstrip("uUlL")), 0)
-            case c_ast.ID():
-                return self._enumerator(node)
-            case c_ast.UnaryOp(op=op) if op in _UNARY:
-                return _UNARY[op](self._evaluate(node.expr))
-            case c_ast.BinaryOp(op=op) if op in _BINARY:
-                return _BINARY[op](self._evaluate(node.left), self._evaluate(node.right))
-        raise _error(node, "this constant expression cannot be evaluated")
+        return self._constants.evaluate(syntax_tree(text)[0].init)
 
 
 def _stated_type(comment: str) -> str | None:

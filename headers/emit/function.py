@@ -88,7 +88,7 @@ class Wrapper:
             make = f'ffi.new("{c_type}", _m.enumerator({name}, {kind}, "{name}"))'
             return self._gives("former", make, f"_m.member({kind}, former[0])", kind)
         if hint.length and (integer := self._scope.integer(base)):
-            argument = f'_m.integers(ffi, {name}, "{integer}", "{name}", {hint.length})'
+            argument = f'_m.integers(ffi, {name}, "{base}[]", "{integer}", "{name}", {hint.length})'
             return self._takes(name, "Sequence[int]", argument, hint)
         return False
 

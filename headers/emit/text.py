@@ -20,13 +20,15 @@ def bracketed(opening: str, items: Iterable[str], closing: str) -> str:
 
 def _item(line: str) -> str:
     """An item and its comma. One that is too long and ends in a flat list is broken there."""
-    if len(line) >= _WIDTH and (parts := re.fullmatch(r"(.*[(\[])([^()\[\]\n]+)([)\]])", line)):
+    if len(line) >= _WIDTH and (
+        parts := re.fullmatch(r"(.*?[(\[])((?:[^()\[\]\n]|\[\])+)([)\]])", line)
+    ):
         return bracketed(parts[1], parts[2].split(", "), f"{parts[3]},") + "\n"
     return f"{line},\n"
 
 
 def module(summary: str, imports: str, blocks: Iterable[str]) -> str:
     blocks = list(blocks)
-    gap = "\n\n\n" if blocks[0].startswith(("class ", "def ")) else "\n\n"
+    gap = "\n\n\n" if "".join(blocks).startswith("class ") else "\n\n"
     head = "\n\n".join(filter(None, (f'{BANNER}\n"""{summary}"""', imports)))
     return head + gap + "\n\n\n".join(blocks) + "\n"

@@ -80,6 +80,6 @@ class Attributes:
             reason = f"{c_name}: {error.reason}" if error.reason else f"it refused {c_name}"
             if not library.has(c_name):
                 first, last = map(dotted, library._facts.ENUMERATORS[c_name])
-                loaded = dotted(library.version)
-                reason = f"{c_name} is known in releases {first} to {last}, and this is {loaded}"
+                span = first if first == last else f"{first} to {last}"
+                reason = f"release {dotted(library.version)} has no {c_name}, which is in {span}"
             raise StatusError(function, error.status, reason) from None

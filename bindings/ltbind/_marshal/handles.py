@@ -20,7 +20,7 @@ class _Pointer:
     _storage: Storage | None  # the struct, if it is ours and not the library's
 
     def __init__(self) -> None:
-        raise TypeError(f"a {qualified_name(type(self))} is made by its create or init function")
+        raise TypeError(f"{qualified_name(type(self))} comes from its create or init function")
 
     def __int__(self) -> int:
         pointer = self._pointer(self, "the handle")
@@ -40,7 +40,7 @@ class _Pointer:
             raise cls._wrong_type(value, name)
         pointer = address(cls._calls.library.ffi, value, name, cls._c_type)
         if not pointer:
-            raise ValueError(f"{name} is a null pointer, not a {qualified_name(cls)}")
+            raise ValueError(f"{name} must be {qualified_name(cls)}, not a null pointer")
         return pointer
 
     @classmethod
@@ -96,8 +96,8 @@ class Handle(_Pointer):
         for parent in self._parents:
             if parent._ptr is None:
                 raise Error(
-                    f"{name} is a {qualified_name(type(self))} that needs a "
-                    f"{qualified_name(type(parent))}, which has been destroyed"
+                    f"{name} ({qualified_name(type(self))}) points to a handle that has been "
+                    f"destroyed: its {qualified_name(type(parent))}"
                 )
 
     def _check_own(self, name: str) -> None:
@@ -105,12 +105,12 @@ class Handle(_Pointer):
             raise self._destroyed(name)
         if self._epoch is not self._calls.library._epoch:
             raise Error(
-                f"{name} is a {qualified_name(type(self))} from the other side of an emulation: "
+                f"{name} ({qualified_name(type(self))}) is from the other side of an emulation: "
                 "a handle works only with the library, real or emulated, that made it"
             )
 
     def _destroyed(self, name: str) -> Error:
-        return Error(f"{name} is a {qualified_name(type(self))} that has already been destroyed")
+        return Error(f"{name} ({qualified_name(type(self))}) has already been destroyed")
 
     @classmethod
     def _destroy(cls, value: object, name: str, function: str | None) -> None:
@@ -136,7 +136,7 @@ class Handle(_Pointer):
             value._parents = value._owners = ()
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(f"a {qualified_name(type(self))} cannot be copied or pickled")
+        raise TypeError(f"{qualified_name(type(self))} cannot be copied or pickled")
 
     def __repr__(self) -> str:
         state = "destroyed"

@@ -51,18 +51,19 @@ def sparse_scalars(
     parents = plan._parents if isinstance(plan, Handle) else ()
     desc = next((p for p in parents if p._struct == "cusparseLtMatmulDescriptor_t"), None)
 
-    def pointer(value: Scalar, name: str, key: Any) -> Any:
+    def pointer(value: Scalar, name: str, *switches: Any) -> Any:
         if desc is None:
             # A borrowed plan hides its descriptor, but no one scales by an int of this size.
             vector = isinstance(value, int) and value >= 1 << 32
         else:
-            vector = get(handle, desc, key)
+            vector = any(get(handle, desc, key) for key in switches)
         if vector:
-            return _device(ffi, value, name, f"{key.name} is set")
+            return _device(ffi, value, name, "vector scaling is on")
         return ffi.from_buffer(pack(value, "CUDA_R_32F", name))
 
+    # A vector beta implies a vector alpha.
     return (
-        pointer(alpha, "alpha", keys.ALPHA_VECTOR_SCALING),
+        pointer(alpha, "alpha", keys.ALPHA_VECTOR_SCALING, keys.BETA_VECTOR_SCALING),
         pointer(beta, "beta", keys.BETA_VECTOR_SCALING),
     )
 

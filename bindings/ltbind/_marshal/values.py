@@ -104,11 +104,13 @@ def addresses(ffi: Any, values: Sequence[int], name: str, c_type: str) -> Any:
     return ffi.new(f"{c_type}[]", items) if items else ffi.NULL
 
 
-def integers(ffi: Any, values: Sequence[int], c_type: str, name: str, length: int) -> Any:
-    items = [integer(value, c_type, name) for value in _sized(values, name)]
+def integers(
+    ffi: Any, values: Sequence[int], c_type: str, element: str, name: str, length: int
+) -> Any:
+    items = [integer(value, element, name) for value in _sized(values, name)]
     if len(items) != length:
         raise ValueError(f"{name} must have {length} values, not {len(items)}")
-    return ffi.new(f"{c_type}[]", items or [0])
+    return ffi.new(c_type, items or [0])
 
 
 def results(ffi: Any, c_type: str, length: int) -> Any:

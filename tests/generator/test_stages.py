@@ -1,0 +1,194 @@
+"""The generator on a small made-up library."""
+
+import hashlib
+import shutil
+import zipfile
+
+import pytest
+
+import build_bindings
+from headers import GeneratorError, build, fetch, manifest, model
+from headers.parse import parse
+
+HEADER = """\
+#include <stdint.h>
+#include <stdalign.h>
+typedef enum { TOY_STATUS_SUCCESS, TOY_STATUS_FAILED = 1 << 3, TOY_STATUS_NEXT } toyStatus_t;
+typedef struct { alignas(16) uint8_t data[2 * 10]; } toyState_t;
+toyStatus_t toyGetCount(const toyState_t* state, uint32_t limit, int* count);
+"""
+NEXT_LINE = HEADER.count("\n") + 1
+TOY = manifest.Library("toy", "toy.h", "toy", "toyStatus_t", "Calls", [])
+PINS = manifest.Manifest({"toy": TOY}, [], {"toyStatus_t": "Status", "toyState_t": "State"}, {})
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, version=(1, 0, 0)):
+        (tmp_path / "toy.h").write_text(text)
+        return parse(TOY, [tmp_path], None, version)
+
+    return read
+
+
+def test_facts_of_a_header(read):
+    found = read(HEADER)
+    assert found["functions"]["toyGetCount"] == {
+        "returns": "toyStatus_t",
+        "parameters": {"state": "const toyState_t*", "limit": "uint32_t", "count": "int*"},
+    }
+    assert list(found["enums"]["toyStatus_t"]["values"].values()) == [0, 8, 9]
+    state = found["structs"]["toyState_t"]
+    assert (state["size"], state["alignment"]) == (32, 16)
+
+
+def test_attribute_types_come_from_comments(read):
+    found = read(
+        HEADER
+        + """typedef enum {
+          /** Rows, see toyStatus_t.
+           *  int8_t, default: 0
+           */
+          TOY_ROWS,
+          /** Where.
+           * const float *, default: NULL */
+          TOY_PLACE,
+          /** Which.
+           * array of uint32_t
+           */
+          TOY_IDS
+        } toyAttribute_t;"""
+    )
+    assert list(found["attributes"].values()) == ["int8_t", "void*", "uint32_t[]"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("toyStatus_t toyBroken(int a,, int b);", "pycparser"),
+        ("toyStatus_t toyUnknown(mystery_t value);", "pycparser"),
+        ("template <typename T> toyStatus_t toyGeneric(T value);", "pycparser"),
+        ("toyStatus_t toyCut(int", "pycparser"),
+        ("toyStatus_t toyPrint(const char* format, ...);", "variadic"),
+        ("toyStatus_t toyUnnamed(int);", "no name"),
+        ("toyStatus_t toyOld(a, b);", "no type"),
+        ("toyStatus_t toyWide(long double value);", "long double"),
+        ("extern int toyGlobal;", "only typedefs and functions"),
+        ("typedef union { int a; float b; } toyEither_t;", "union"),
+        ("typedef struct { int a : 3; } toyBits_t;", "bit field"),
+        ("typedef enum { TOY_SIZE = sizeof(int) } toySize_t;", "cannot be evaluated"),
+        ("typedef enum { TOY_A = TOY_B, TOY_B } toyLoop_t;", "not a known constant"),
+        ("typedef enum { TOY_UNTYPED } toyAttribute_t;", "no type for TOY_UNTYPED"),
+        ("static inline int toyTwice(int a) { return 2 * a; }", "inline toyTwice"),
+        ("#include <absent.h>", "absent.h"),
+        ("#error no such platform", "no such platform"),
+        ("#pragma pack(1)", "pack"),
+    ],
+)
+def test_what_cannot_be_bound_is_an_error_with_file_and_line(read, line, cause):
+    with pytest.raises(GeneratorError, match=rf"toy\.h:{NEXT_LINE}:.*{cause}"):
+        read(f"{HEADER}{line}\n")
+
+
+def test_a_parameter_without_a_rule_is_an_error(read):
+    found = read(HEADER + "toyStatus_t toyDeep(int*** cube);")
+    with pytest.raises(GeneratorError, match=r"toyDeep: no rule passes cube, of type int\*\*\*"):
+        build.generate(PINS, {"toy": [found]})
+
+
+def test_the_model_dates_every_name(read):
+    first = read(HEADER + "toyStatus_t toyGone(void);")
+    second = read(
+        HEADER.replace("2 * 10", "64").replace("_NEXT", "_NEXT, TOY_STATUS_NEW"), (2, 0, 0)
+    )
+    merged = model.merge(TOY, [second, first])
+    assert merged.span("toyGetCount") == ((1, 0, 0), (2, 0, 0))
+    assert merged.span("toyGone") == ((1, 0, 0), (1, 0, 0))
+    assert merged.span("TOY_STATUS_NEW") == ((2, 0, 0), (2, 0, 0))
+    assert [struct["size"] for struct in merged.structs["toyState_t"].values()] == [32, 64]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "name"),
+    [("1 << 3", "5", "TOY_STATUS_FAILED"), ("uint32_t limit", "uint64_t limit", "toyGetCount")],
+)
+def test_releases_that_disagree_are_an_error(read, old, new, name):
+    with pytest.raises(GeneratorError, match=rf"{name} is .* in 1\.0\.0 but .* in 2\.0\.0"):
+        model.merge(TOY, [read(HEADER), read(HEADER.replace(old, new), (2, 0, 0))])
+
+
+def test_an_attribute_number_that_is_used_again_is_an_error(read):
+    attribute = HEADER + "typedef enum {\n/** Rows.\n * int32_t\n */\nTOY_%s } toyAttribute_t;"
+    with pytest.raises(GeneratorError, match="TOY_OLD and TOY_NEW share a number"):
+        model.merge(TOY, [read(attribute % "OLD"), read(attribute % "NEW", (2, 0, 0))])
+
+
+@pytest.fixture
+def toy_wheel(tmp_path, monkeypatch):
+    """A wheel in a folder that pip is told to use in place of an index."""
+    path = tmp_path / "toy-1.0.0-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        wheel.writestr("toy/include/toy.h", HEADER)
+        wheel.writestr(
+            "toy-1.0.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: toy\nVersion: 1.0.0"
+        )
+        wheel.writestr("toy-1.0.0.dist-info/WHEEL", "Wheel-Version: 1.0")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    monkeypatch.setattr(fetch, "CACHE", tmp_path / "cache")
+    return path
+
+
+def test_a_new_manifest_entry_is_fetched_parsed_and_emitted(toy_wheel, tmp_path, monkeypatch):
+    if fetch._pip()[0] == "uv":
+        pytest.skip("pip is not installed")
+    wheel = manifest.Wheel("toy==1.0.0", hashlib.sha256(toy_wheel.read_bytes()).hexdigest())
+    monkeypatch.setitem(vars(TOY), "releases", [wheel])
+    with pytest.raises(GeneratorError, match=r"no facts for toy==1\.0\.0"):
+        build.pinned_facts(PINS, tmp_path)
+    build.update_facts(PINS, tmp_path)
+    api = build.generate(PINS, build.pinned_facts(PINS, tmp_path))["toy_api.py"]
+    assert "def get_count(state: _m.Ref[State], limit: int) -> int:" in api
+
+
+def test_a_wheel_with_another_hash_is_refused(toy_wheel):
+    shutil.copytree(toy_wheel.parent, fetch.CACHE / "wheels", ignore=lambda *_: ["cache"])
+    with pytest.raises(GeneratorError, match=hashlib.sha256(toy_wheel.read_bytes()).hexdigest()):
+        fetch.include_dir(manifest.Wheel("toy==1.0.0", "0" * 64))
+
+
+def test_a_misspelt_manifest_key_is_an_error(tmp_path):
+    path = tmp_path / "manifest.toml"
+    path.write_text(manifest.PATH.read_text().replace("optional =", "optionnal ="))
+    with pytest.raises(GeneratorError, match="optionnal"):
+        manifest.load(path)
+
+
+def test_check_finds_drift_and_a_run_repairs_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(fetch, "_unpack", lambda *_: pytest.fail("nothing may be fetched"))
+    output = shutil.copytree(build.OUTPUT, tmp_path / "generated")
+    assert build_bindings.main(["--check", "--output", str(output)]) == 0
+    shutil.copy(output / "cuda_api.py", output / "stale.py")
+    (output / "cuda_enums.py").unlink()
+    with (output / "cublaslt_api.py").open("a") as file:
+        file.write("# edited\n")
+    capsys.readouterr()
+    assert build_bindings.main(["--check", "--output", str(output)]) == 1
+    assert capsys.readouterr().out.splitlines() == [
+        f"out of date: {output / name}" for name in ("cublaslt_api.py", "cuda_enums.py", "stale.py")
+    ]
+    assert build_bindings.main(["--output", str(output)]) == 0
+    committed = {path.name: path.read_text() for path in build.OUTPUT.glob("*.py")}
+    assert build.drift(committed, output) == []
+
+
+def test_writing_never_touches_a_file_that_is_not_generated(tmp_path):
+    (tmp_path / "__init__.py").write_text("mine = 1\n")
+    with pytest.raises(GeneratorError, match="not generated"):
+        build.write({"__init__.py": ""}, tmp_path)
+    assert (tmp_path / "__init__.py").read_text() == "mine = 1\n"
+
+
+def test_an_include_dir_without_headers_is_an_error(tmp_path, capsys):
+    assert build_bindings.main(["--include-dir", str(tmp_path)]) == 1
+    assert "no cublasLt.h or cusparseLt.h in" in capsys.readouterr().err
