@@ -36,7 +36,11 @@ def test_an_attribute_comes_back_with_its_type(real, key, value):
 def test_float_and_flag_attributes(real):
     preference, keys = lt.matmul_preference_init(), lt.MatmulPreferenceAttribute
     flags = lt.NumericalImplFlags.HMMA | lt.NumericalImplFlags.GAUSSIAN
-    for key, value in ((keys.MAX_WAVES_COUNT, np.float32(1.5)), (keys.IMPL_MASK, flags)):
+    for key, value in (
+        (keys.MAX_WAVES_COUNT, np.float32(1.5)),
+        (keys.IMPL_MASK, flags),
+        (keys.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE),
+    ):
         lt.matmul_preference_set_attribute(preference, key, value)
         assert lt.matmul_preference_get_attribute(preference, key) == value
     with pytest.raises(OverflowError, match="C type float"):

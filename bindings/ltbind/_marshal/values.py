@@ -53,11 +53,8 @@ def refuse_other_enum(value: object, kind: type, name: str) -> None:
         and isinstance(value, enum.Enum)
         and other.__module__.startswith("ltbind.")
     ):
-        raise TypeError(f"{name} must be {_title(kind)}, not {_title(other)}.{value.name}")
-
-
-def _title(kind: type) -> str:
-    return qualified_name(kind) if kind is not int else "an integer"
+        given = f"{qualified_name(other)}.{value.name}"
+        raise TypeError(f"{name} must be {qualified_name(kind)}, not {given}")
 
 
 def qualified_name(kind: type) -> str:
