@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ltbind import _loading
 from ltbind._errors import LibraryNotFoundError, SymbolNotFoundError
+from ltbind._features import FEATURES, Feature
 from ltbind._loading import Source, Version, dotted
 from ltbind._suggest import nearest
 from ltbind_dynload import Once, lock
@@ -89,26 +90,29 @@ class Library:
         return self._epoch.opened.version
 
     def has(self, name: str) -> bool:
-        """Whether the loaded release has this function (C or Python name) or C enumerator.
+        """Whether the loaded release has this function (C or Python name), enumerator or feature.
 
         False also when the library is absent. A name that no release has is a ValueError.
         """
-        facts = self._facts
         if not isinstance(name, str):
             raise TypeError(f"has() takes a name as a str, not {type(name).__name__}")
-        c_name = facts.PYTHON_NAMES.get(name, name)
-        symbol = facts.INLINE.get(c_name, c_name)
+        facts, feature = self._facts, self._features.get(name)
+        c_name = feature.evidence if feature else name
+        c_name = facts.PYTHON_NAMES.get(c_name.removeprefix(f"{self._source.face}."), c_name)
+        c_name = facts.INLINE.get(c_name, c_name)
         try:
-            if symbol in facts.EXPORTS:
-                return self._epoch.symbols[symbol] is not None
-            if name in facts.ENUMERATORS:
-                first, last = facts.ENUMERATORS[name]
+            if c_name in facts.EXPORTS:
+                return self._epoch.symbols[c_name] is not None
+            if c_name in facts.ENUMERATORS:
+                first, last = facts.ENUMERATORS[c_name]
                 return bool(first <= self._release <= last)
         except LibraryNotFoundError:
             return False
+        if self is cusparselt and name in (*cusparse._names, *cusparse._facts.PYTHON_NAMES):
+            return cusparse.has(name)  # splt has one function of libcusparse
         raise ValueError(
             f"{self._source.title} has no {name!r} in any release that ltbind knows."
-            + nearest(name, self._names())
+            + nearest(name, [*self._names, *facts.PYTHON_NAMES])
         )
 
     @property
@@ -121,9 +125,16 @@ class Library:
         releases: tuple[Version, ...] = self._facts.RELEASES
         return max((r for r in releases if r <= self.version), default=releases[0])
 
+    @property
+    def _features(self) -> dict[str, Feature]:
+        return FEATURES.get(self._source.key, {})
+
+    @property
     def _names(self) -> list[str]:
+        """What `has` knows, without the bare Python names, which the libraries share."""
         facts = self._facts
-        return [*facts.EXPORTS, *facts.INLINE, *facts.PYTHON_NAMES, *facts.ENUMERATORS]
+        qualified = [f"{self._source.face}.{name}" for name in facts.PYTHON_NAMES]
+        return [*facts.EXPORTS, *facts.INLINE, *facts.ENUMERATORS, *qualified, *self._features]
 
     def _open(self) -> _Opened:
         releases, ffi = self._facts.RELEASES, self.ffi

@@ -13,6 +13,8 @@ class Source(NamedTuple):
 
     key: str
     title: str
+    face: str
+    """The module that has its functions."""
     spec: Spec
     cure: str
     pinned: bool = False
@@ -29,6 +31,7 @@ def _install(wheel_13: str, wheel_12: str) -> str:
 CUBLASLT = Source(
     "cublaslt",
     "cuBLASLt",
+    "lt",
     Spec(
         sonames=("libcublasLt.so.13", "libcublasLt.so.12", "libcublasLt.so.11"),
         anchor="cublasLtGetProperty",
@@ -42,6 +45,7 @@ CUBLASLT = Source(
 CUSPARSELT = Source(
     "cusparselt",
     "cuSPARSELt",
+    "splt",
     Spec(
         sonames=("libcusparseLt.so.0",),
         anchor="cusparseLtGetProperty",
@@ -55,6 +59,7 @@ CUSPARSELT = Source(
 CUSPARSE = Source(
     "cusparse",
     "cuSPARSE",
+    "splt",
     Spec(
         sonames=("libcusparse.so.12", "libcusparse.so.11"),
         anchor="cusparseGetProperty",
@@ -68,6 +73,7 @@ CUSPARSE = Source(
 CUDA = Source(
     "cuda",
     "The NVIDIA driver",
+    "_cuda",
     Spec(sonames=("libcuda.so.1",), anchor="cuDriverGetVersion"),
     "Computing needs an NVIDIA GPU and its driver, which pip cannot install. Check that "
     "`nvidia-smi` runs; a container needs `--gpus all`. The probe, cuBLASLt's descriptors and "
@@ -101,7 +107,7 @@ def _version(source: Source, found: Found) -> Version | None:
     import ctypes
 
     query, value = found.library[source.spec.anchor], ctypes.c_int()
-    if source is CUDA:  # 1000 * major + 10 * minor; a toolkit's stub of the driver fails here
+    if source.key == "cuda":  # 1000 * major + 10 * minor; a stub of the driver fails here
         failed = query(ctypes.byref(value))
         return None if failed else (value.value // 1000, value.value % 1000 // 10, 0)
     parts = []

@@ -26,8 +26,12 @@ def open_library(name: str, anchor: str, *, load: bool = True) -> tuple[ctypes.C
     is_path = os.sep in name
     if is_path:
         _check_file(name)
+    mode = os.RTLD_LOCAL if load else os.RTLD_NOLOAD
+    if load and hasattr(ctypes.CDLL(None), anchor):
+        # Another copy is visible to the whole process; ours must not call into it by mistake.
+        mode |= getattr(os, "RTLD_DEEPBIND", 0)
     try:
-        library = ctypes.CDLL(name, os.RTLD_LOCAL | (0 if load else os.RTLD_NOLOAD))
+        library = ctypes.CDLL(name, mode)
     except OSError as error:
         raise OSError(str(error).removeprefix(f"{name}: ") if load else "not loaded") from None
     if not hasattr(library, anchor):

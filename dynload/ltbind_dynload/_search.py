@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     import ctypes
 
+_PROCESS = "this process"
 _TOOLKIT_FOLDERS = (("CONDA_PREFIX", "lib"), ("CUDA_PATH", "lib64"), ("CUDA_HOME", "lib64"))
 
 
@@ -34,7 +35,7 @@ class Found(NamedTuple):
     via: str
     """The step of the search that found it."""
     tried: tuple[str, ...]
-    """The places that came before it, each with the reason why it did not serve."""
+    """The places on disk that came before it, each with the reason why it did not serve."""
 
 
 class NotFoundError(OSError):
@@ -70,7 +71,8 @@ def find(spec: Spec) -> Found:
         except OSError as error:
             tried.append(f"{place.via}: {place.name}: {error}")
         else:
-            return Found(library, path, place.via, tuple(tried))
+            notable = tuple(entry for entry in tried if not entry.startswith(_PROCESS))
+            return Found(library, path, place.via, notable)
     raise NotFoundError(tuple(tried), bool(value))
 
 
@@ -78,13 +80,14 @@ def _override(spec: Spec, value: str, tried: list[str]) -> list[_Place]:
     via, path = str(spec.variable), os.path.abspath(os.path.expanduser(value))
     if not os.path.isdir(path):
         return [_Place(via, path)]
-    folders = [path, os.path.join(path, "lib64"), os.path.join(path, "lib")]
+    below = [os.path.join(path, "lib64"), os.path.join(path, "lib")]
+    folders = [path, *filter(os.path.isdir, below)]
     return _in_folders(spec, via, folders, tried)[:1]
 
 
 def _usual_places(spec: Spec, tried: list[str]) -> Iterator[_Place]:
     for soname in spec.sonames:
-        yield _Place("this process", soname, load=False)
+        yield _Place(_PROCESS, soname, load=False)
     if spec.pathfinder_name:
         yield from _pathfinder(spec.pathfinder_name, tried)
     if spec.wheel_folders:

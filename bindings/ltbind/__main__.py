@@ -1,0 +1,66 @@
+"""The `ltbind` command."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Sequence
+
+from ltbind._libraries import Library, cuda
+from ltbind._probe import LIBRARIES, LibraryReport, Report, probe, provider
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. The status is 1 if a requirement is absent, and 2 for bad arguments."""
+    parser = argparse.ArgumentParser(prog="ltbind", description="cuBLASLt and cuSPARSELt bindings")
+    summary = "show the installed libraries with their functions and features; needs no GPU"
+    commands = parser.add_subparsers(dest="command", required=True)
+    command = commands.add_parser("probe", help=summary, description=summary)
+    command.add_argument("--json", action="store_true", help="print the report as JSON")
+    command.add_argument(
+        "--require",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="exit with 1 unless this C name, lt.name, splt.name or feature is there; repeatable",
+    )
+    arguments = parser.parse_args(argv)
+    try:
+        required = {name: provider(name) for name in arguments.require}
+    except ValueError as error:
+        command.error(str(error))
+
+    report = probe()
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
+    absent = [name for name, library in required.items() if not library.has(name)]
+    for name in absent:
+        print(f"ltbind: required but absent: {name}", file=sys.stderr)
+    return 1 if absent else 0
+
+
+def _lines(report: Report) -> Iterator[str]:
+    for name, library in LIBRARIES.items():
+        yield from _library_lines(name, library, report["libraries"][name])
+        yield ""
+    yield from _library_lines("driver", cuda, report["driver"])
+
+
+def _library_lines(name: str, library: Library, report: LibraryReport) -> Iterator[str]:
+    if not report["found"]:
+        yield f"{name}: not found"
+        yield from (f"  tried {place}" for place in report["tried"])
+        yield f"  {library._source.cure}."
+        return
+    yield f"{name}{' for CUDA' if library is cuda else ''} {report['version']}"
+    yield f"  {report['path']} (found by {report['via']})"
+    if symbols := report.get("symbols"):
+        yield f"  functions: {sum(symbols.values())} of {len(symbols)}"
+        yield from (f"    no   {symbol}" for symbol, present in symbols.items() if not present)
+    if features := report.get("features"):
+        yield "  features:"
+        for feature, present in features.items():
+            summary = library._features[feature].summary
+            yield f"    {'yes' if present else 'no ':3}  {feature:24}{summary}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
