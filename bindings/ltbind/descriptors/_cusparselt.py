@@ -1,0 +1,130 @@
+"""Owners of cuSPARSELt's objects. Keyword arguments set attributes."""
+
+from ltbind import _cuda, splt
+from ltbind._errors import UnsupportedError
+from ltbind._marshal.handles import Ref
+from ltbind.descriptors._owner import Accessors, Owning
+
+_MATRIX = Accessors(splt.MatDescAttribute, splt.mat_desc_get_attribute, splt.mat_desc_set_attribute)
+
+
+class SparseHandle(Owning[splt.Handle]):
+    """cuSPARSELt's context on the current device. It needs a GPU."""
+
+    def __init__(self) -> None:
+        self._own(splt.init(), splt.destroy)
+
+
+class DenseDescriptor(Owning[splt.MatDescriptor], accessors=_MATRIX):
+    """A dense operand or result of a sparse product."""
+
+    def __init__(
+        self,
+        handle: Ref[splt.Handle],
+        rows: int,
+        cols: int,
+        ld: int,
+        alignment: int,
+        value_type: splt.CudaDataType | int,
+        order: splt.Order | int,
+        **attributes: object,
+    ) -> None:
+        matrix = splt.dense_descriptor_init(handle, rows, cols, ld, alignment, value_type, order)
+        self._own(matrix, splt.mat_descriptor_destroy, attributes, (handle,))
+
+
+class StructuredDescriptor(Owning[splt.MatDescriptor], accessors=_MATRIX):
+    """The 2:4 operand of a sparse product."""
+
+    def __init__(
+        self,
+        handle: Ref[splt.Handle],
+        rows: int,
+        cols: int,
+        ld: int,
+        alignment: int,
+        value_type: splt.CudaDataType | int,
+        order: splt.Order | int,
+        sparsity: splt.Sparsity | int = splt.Sparsity.SPARSITY_50_PERCENT,
+        **attributes: object,
+    ) -> None:
+        matrix = splt.structured_descriptor_init(
+            handle, rows, cols, ld, alignment, value_type, order, sparsity
+        )
+        self._own(matrix, splt.mat_descriptor_destroy, attributes, (handle,))
+        self._float32 = value_type == splt.CudaDataType.CUDA_R_32F
+
+
+class SparseMatmulDesc(
+    Owning[splt.MatmulDescriptor],
+    accessors=Accessors(
+        splt.MatmulDescAttribute, splt.matmul_desc_get_attribute, splt.matmul_desc_set_attribute
+    ),
+):
+    """What a sparse product computes: its matrices, activation, bias and scales."""
+
+    def __init__(
+        self,
+        handle: Ref[splt.Handle],
+        op_a: splt.Operation | int,
+        op_b: splt.Operation | int,
+        mat_a: Ref[splt.MatDescriptor],
+        mat_b: Ref[splt.MatDescriptor],
+        mat_c: Ref[splt.MatDescriptor],
+        mat_d: Ref[splt.MatDescriptor],
+        compute_type: splt.ComputeType | int,
+        **attributes: object,
+    ) -> None:
+        matrices = (mat_a, mat_b, mat_c, mat_d)
+        desc = splt.matmul_descriptor_init(handle, op_a, op_b, *matrices, compute_type)
+        self._own(desc, splt.matmul_descriptor_destroy, attributes, (handle, *matrices))
+        self._float32 = any(getattr(matrix, "_float32", False) for matrix in matrices)
+
+
+class SparseAlgSelection(
+    Owning[splt.MatmulAlgSelection],
+    accessors=Accessors(
+        splt.MatmulAlgAttribute, splt.matmul_alg_get_attribute, splt.matmul_alg_set_attribute
+    ),
+):
+    """The algorithm of a sparse product."""
+
+    def __init__(
+        self,
+        handle: Ref[splt.Handle],
+        matmul_descr: Ref[splt.MatmulDescriptor],
+        alg: splt.MatmulAlg | int = splt.MatmulAlg.DEFAULT,
+        **attributes: object,
+    ) -> None:
+        selection = splt.matmul_alg_selection_init(handle, matmul_descr, alg)
+        self._own(selection, _destroy_selection, attributes, (handle, matmul_descr))
+
+
+class SparsePlan(Owning[splt.MatmulPlan]):
+    """A sparse product that is ready to run."""
+
+    def __init__(
+        self,
+        handle: Ref[splt.Handle],
+        matmul_descr: Ref[splt.MatmulDescriptor],
+        alg_selection: Ref[splt.MatmulAlgSelection],
+    ) -> None:
+        if getattr(matmul_descr, "_float32", False):
+            _refuse_hang()
+        plan = splt.matmul_plan_init(handle, matmul_descr, alg_selection)
+        self._own(plan, splt.matmul_plan_destroy, parents=(handle, matmul_descr, alg_selection))
+
+
+def _destroy_selection(selection: splt.MatmulAlgSelection) -> None:
+    if splt.library.has("cusparseLtMatmulAlgSelectionDestroy"):  # nothing to free before 0.8
+        splt.matmul_alg_selection_destroy(selection)
+
+
+def _refuse_hang() -> None:
+    device = _cuda.ctx_get_device() if _cuda.ctx_get_current() else 0
+    major = _cuda.device_get_attribute(_cuda.DeviceAttribute.COMPUTE_CAPABILITY_MAJOR, device)
+    if major == 9 and splt.library.version < (0, 10):
+        raise UnsupportedError(
+            "a float32 plan hangs cuSPARSELt before 0.10 on compute capability 9.0: "
+            "use float16 or bfloat16, or install cuSPARSELt 0.10 or newer"
+        )
