@@ -1,0 +1,75 @@
+"""cuBLASLt and cuSPARSELt from Python. Importing this opens no library and no array package."""
+
+from importlib import import_module as _import_module
+
+TYPE_CHECKING = False  # type checkers take this as true, and `typing` is slow to import
+if TYPE_CHECKING:
+    from ltbind import descriptors, lt, sparse, splt, testing
+    from ltbind._dense.transform import transform
+    from ltbind._errors import (
+        Error,
+        LibraryNotFoundError,
+        StatusError,
+        SymbolNotFoundError,
+        UnsupportedError,
+    )
+    from ltbind._ops.linear import Linear
+    from ltbind._ops.matmul import matmul
+    from ltbind._ops.matmul_plan import MatmulPlan
+    from ltbind._ops.quantize import quantize
+    from ltbind._probe import probe
+    from ltbind._product.scales import ScaleSet
+    from ltbind._runtime.bound import Bound
+
+__version__ = "0.1.0"
+__all__ = [
+    "Bound",
+    "Error",
+    "LibraryNotFoundError",
+    "Linear",
+    "MatmulPlan",
+    "ScaleSet",
+    "StatusError",
+    "SymbolNotFoundError",
+    "UnsupportedError",
+    "descriptors",
+    "lt",
+    "matmul",
+    "probe",
+    "quantize",
+    "sparse",
+    "splt",
+    "testing",
+    "transform",
+]
+
+# The module of each name that is not itself a module or an error.
+_HOMES = {
+    "Bound": "_runtime.bound",
+    "Linear": "_ops.linear",
+    "MatmulPlan": "_ops.matmul_plan",
+    "ScaleSet": "_product.scales",
+    "matmul": "_ops.matmul",
+    "probe": "_probe",
+    "quantize": "_ops.quantize",
+    "transform": "_dense.transform",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in __all__:
+            hint = (
+                "" if name[0] == "_" else _import_module("ltbind._suggest").nearest(name, __all__)
+            )
+            raise AttributeError(f"module 'ltbind' has no attribute {name!r}.{hint}")
+        home = "_errors" if name.endswith("Error") else _HOMES.get(name)
+        module = _import_module(f"ltbind.{home or name}")
+        value = globals()[name] = getattr(module, name) if home else module
+        return value
+
+    def __dir__():
+        return [*__all__, "__version__"]
+
+
+del TYPE_CHECKING

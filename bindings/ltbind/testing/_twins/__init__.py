@@ -2,8 +2,15 @@
 
 from collections.abc import Callable
 
+from ltbind.testing._twins import elementwise, ops, quantize
+
 # Kernel name -> twin(defines, address of the parameter block) -> the work to run or record.
-TWINS: dict[str, Callable[[dict[str, int | str], int], Callable[[], None]]] = {}
+TWINS: dict[str, Callable[[dict[str, int | str], int], Callable[[], None]]] = {
+    "copy": elementwise.copy,
+    "finish": elementwise.finish,
+    "quantize": quantize.quantize,
+    **ops.TWINS,
+}
 
 # Driver functions that only those kernels need: C name -> function of ints -> CUresult.
-ENTRY_POINTS: dict[str, Callable[..., int]] = {}
+ENTRY_POINTS: dict[str, Callable[..., int]] = ops.ENTRY_POINTS

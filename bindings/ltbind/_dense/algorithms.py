@@ -1,0 +1,176 @@
+"""cuBLASLt's algorithms: asking for them, checking them, and varying them."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ltbind import lt
+from ltbind._dense.problem import Descriptors
+from ltbind._errors import StatusError
+
+Config = dict[str, int]
+
+FIELDS = (
+    *("id", "tile_id", "stages_id", "cluster_shape_id", "inner_shape_id"),
+    *("custom_option", "cta_swizzling", "splitk_num", "reduction_scheme"),
+)
+_REFUSALS = (7, 8, 15)  # invalid value, architecture mismatch, not supported
+_NO_REDUCTION, _IN_COMPUTE_TYPE = 0, 2  # the other schemes round partial sums to the result's type
+_REFERENCE_ROWS = 4096
+_SPLITS = (2, 3, 4, 6, 8, 12, 16)
+
+
+class NoAlgorithm(Exception):
+    """The library offers nothing for this problem."""
+
+
+class Algorithm(NamedTuple):
+    algo: Any
+    workspace: int
+
+    def get(self, field: str) -> int:
+        attribute = lt.MatmulAlgoConfigAttribute[field.upper()]
+        return int(lt.matmul_algo_config_get_attribute(self.algo, attribute))
+
+    @property
+    def config(self) -> Config:
+        return {field: self.get(field) for field in FIELDS}
+
+
+class Algorithms:
+    """The algorithms that are right for one problem."""
+
+    def __init__(self, descriptors: Descriptors) -> None:
+        self._descriptors, self._problem = descriptors, descriptors.problem
+        self._family: int | None = None
+        p = self._problem
+        if not p.batch_invariant:
+            self.offered = [a for a in _heuristic(descriptors) if self._allows(a)]
+        else:
+            # One family's kernels add along k in one order, whatever their tile. The family is
+            # the one for many rows, since few rows may be offered other kinds of kernel.
+            reference = self._for_rows(_REFERENCE_ROWS)
+            self._family = next((a.get("id") for a in reference if _is_unsplit(a)), -1)
+            self.offered = [a for a in _heuristic(descriptors) if self._allows(a)]
+            for rows in (128, 512, _REFERENCE_ROWS):
+                if not self.offered:
+                    self.offered = [
+                        *filter(None, (self._checked(a.algo) for a in self._for_rows(rows)))
+                    ]
+        if not self.offered:
+            raise NoAlgorithm(p)
+
+    def from_config(self, config: Config) -> Algorithm | None:
+        """The algorithm with this configuration, if it is right for the problem."""
+        if config.keys() != set(FIELDS):
+            return None
+        for algorithm in self.offered:
+            if algorithm.config == config:
+                return algorithm
+        return self._built(config)
+
+    def candidates(self, best: Callable[[], Algorithm], deadline: float) -> Iterator[Algorithm]:
+        """Algorithms beyond the heuristic's, the likeliest first. `best` is the fastest so far."""
+        seen = {tuple(algorithm.config.values()) for algorithm in self.offered}
+        for config in self._variations(best):
+            if time.monotonic() > deadline:
+                return
+            if (key := tuple(config.values())) not in seen:
+                seen.add(key)
+                if algorithm := self._built(config):
+                    yield algorithm
+
+    def _variations(self, best: Callable[[], Algorithm]) -> Iterator[Config]:
+        m = self._problem.m
+        for rows in (2 * m, max(m // 2, 1), 4 * m):
+            yield from (algorithm.config for algorithm in self._for_rows(rows))
+        capability = lt.MatmulAlgoCapAttribute
+        for _ in range(2):
+            for splits in (1, *_SPLITS):
+                scheme = _IN_COMPUTE_TYPE if splits > 1 else _NO_REDUCTION
+                yield best().config | {"splitk_num": splits, "reduction_scheme": scheme}
+            algo = best().algo
+            options = lt.matmul_algo_cap_get_attribute(algo, capability.CUSTOM_OPTION_MAX)
+            for field, values in (
+                ("cluster_shape_id", list(lt.ClusterShape)),
+                ("custom_option", range(min(options, 15) + 1)),
+                ("cta_swizzling", (0, 1)),
+                ("stages_id", lt.matmul_algo_cap_get_attribute(algo, capability.STAGES_IDS)),
+                ("tile_id", lt.matmul_algo_cap_get_attribute(algo, capability.TILE_IDS)),
+            ):
+                config = best().config
+                yield from (config | {field: int(value)} for value in values)
+
+    def _for_rows(self, rows: int) -> list[Algorithm]:
+        return _heuristic(Descriptors(self._descriptors.device, self._problem.with_rows(rows)))
+
+    def _built(self, config: Config) -> Algorithm | None:
+        p = self._problem
+        types = [matrix.dtype.code for matrix in (p.b, p.a, p.c, p.d)]
+        with suppress(StatusError, OverflowError, ValueError):
+            algo = lt.matmul_algo_init(
+                self._descriptors.handle, p.compute_type, p.scalar_dtype.code, *types, config["id"]
+            )
+            for field in FIELDS[1:]:
+                attribute = lt.MatmulAlgoConfigAttribute[field.upper()]
+                lt.matmul_algo_config_set_attribute(algo, attribute, config[field])
+            return self._checked(algo)
+        return None
+
+    def _checked(self, algo: Any) -> Algorithm | None:
+        d, p = self._descriptors, self._problem
+        try:
+            result = lt.matmul_algo_check(d.handle, d.desc, *d.layouts, algo)
+        except StatusError:
+            return None
+        for letter, matrix in zip("ABCD", (p.b, p.a, p.c, p.d), strict=True):
+            attribute = lt.MatmulAlgoCapAttribute[f"MIN_ALIGNMENT_{letter}_BYTES"]
+            if lt.matmul_algo_cap_get_attribute(algo, attribute) > matrix.alignment:
+                return None  # the check sees no address
+        algorithm = Algorithm(algo, result.workspace_size)
+        return algorithm if self._allows(algorithm) else None
+
+    def _allows(self, algorithm: Algorithm) -> bool:
+        p = self._problem
+        if algorithm.workspace > p.workspace_limit:
+            return False
+        if self._family is not None and algorithm.get("id") != self._family:
+            return False
+        if _must_not_split(self._descriptors):
+            return _is_unsplit(algorithm)
+        return algorithm.get("reduction_scheme") in (_NO_REDUCTION, _IN_COMPUTE_TYPE)
+
+
+def _is_unsplit(algorithm: Algorithm) -> bool:
+    return algorithm.get("splitk_num") in (0, 1) and not algorithm.get("reduction_scheme")
+
+
+def _must_not_split(descriptors: Descriptors) -> bool:
+    """Split-K changes the order of the sums, and can leave amax at 0."""
+    p = descriptors.problem
+    return p.batch_invariant or any(name == "amax" for name, _ in p.pointers)
+
+
+def _heuristic(descriptors: Descriptors) -> list[Algorithm]:
+    d, p = descriptors, descriptors.problem
+    values = {
+        "MAX_WORKSPACE_BYTES": p.workspace_limit,
+        "REDUCTION_SCHEME_MASK": _NO_REDUCTION if _must_not_split(d) else _IN_COMPUTE_TYPE,
+    }
+    for letter, matrix in zip("ABCD", (p.b, p.a, p.c, p.d), strict=True):
+        values[f"MIN_ALIGNMENT_{letter}_BYTES"] = matrix.alignment
+    preference = lt.matmul_preference_create()
+    try:
+        for name, value in values.items():
+            lt.matmul_preference_set_attribute(
+                preference, lt.MatmulPreferenceAttribute[name], value
+            )
+        results = lt.matmul_algo_get_heuristic(d.handle, d.desc, *d.layouts, preference, 8)
+    except StatusError as error:
+        if error.status not in _REFUSALS:
+            raise
+        return []
+    finally:
+        lt.matmul_preference_destroy(preference)
+    return [Algorithm(result.algo, result.workspace_size) for result in results]

@@ -1,0 +1,154 @@
+"""The step that calls `cublasLtMatmul`, and the choice of its algorithm."""
+
+import threading
+import time
+from collections.abc import Sequence
+
+from ltbind import lt
+from ltbind._dense.algorithms import Algorithm, Algorithms, Config
+from ltbind._dense.problem import POINTERS, Arrays, Descriptors, Problem
+from ltbind._dense.rules import BATCH_LIMIT
+from ltbind._generated import cublaslt_api
+from ltbind._loading import dotted
+from ltbind._product.options import Options
+from ltbind._runtime import native, scratch, tuner
+from ltbind._runtime.builder import Builder, Step
+from ltbind._runtime.dtypes import DType
+from ltbind._runtime.scalars import BOTH, UNIT, Applies, Scalars, in_c, selected
+from ltbind._runtime.views import View
+
+_KINDS = "pppapappapappana"
+
+
+class Gemm:
+    """The descriptors and algorithms of one problem, shared by all programs that have it."""
+
+    def __init__(self, descriptors: Descriptors) -> None:
+        self.descriptors, self.problem = descriptors, descriptors.problem
+        self.algorithms = Algorithms(descriptors)
+        self.tuned: Algorithm | None = None
+        self._lock = (
+            threading.Lock()
+        )  # cffi releases the GIL between setting a pointer and using it
+        self._pointers = {name: lt.ffi.new("uintptr_t *") for name, _ in self.problem.pointers}
+
+    def step(
+        self, arrays: Arrays, choices: Sequence[Algorithm], workspace: View, applies: Applies = BOTH
+    ) -> Step:
+        """Launches the first of `choices`. One that is offered can still fail: then the next."""
+        descriptors, dtype = self.descriptors, self.problem.scalar_dtype
+        matmul = native.by_address(lt.library, "cublasLtMatmul", _KINDS)
+        handle, desc = descriptors.handle._ptr, descriptors.desc._ptr
+        layout_b, layout_a, layout_c, layout_d = (layout._ptr for layout in descriptors.layouts)
+        # Without c, beta is 0: d stands in for it, or nothing if their types differ.
+        has_c = bool(arrays.c) or self.problem.c == self.problem.d
+        a, b, d, c, w = (view or arrays.d for view in (*arrays[:4], workspace))
+        (a_slot, a_at), (b_slot, b_at), (c_slot, c_at), (d_slot, d_at), (w_slot, w_at) = (
+            (view.slot, view.offset) for view in (a, b, c, d, w)
+        )
+        size, unit, remaining = workspace.size, in_c(UNIT, dtype), list(choices)
+        algo = remaining[0].algo._ptr
+
+        def launch(at: list[int], stream: int, scalars: Scalars) -> None:
+            nonlocal algo
+            alpha, beta = unit if scalars is UNIT else in_c(selected(scalars, applies), dtype)
+            arguments = (
+                handle, desc, alpha, at[b_slot] + b_at, layout_b, at[a_slot] + a_at, layout_a,
+                beta, has_c and at[c_slot] + c_at, layout_c, at[d_slot] + d_at, layout_d,
+                algo, size and at[w_slot] + w_at, size, stream,
+            )  # fmt: skip
+            if status := matmul(*arguments):
+                if status != lt.Status.NOT_SUPPORTED or len(remaining) == 1:
+                    return self._fail(status, arguments)
+                algo = remaining[1].algo._ptr
+                del remaining[0]
+                launch(at, stream, scalars)
+
+        return self._with_pointers(launch, arrays) if self._pointers else launch
+
+    def _fail(self, status: int, arguments: tuple[object, ...]) -> None:
+        cublaslt_api._calls.check(
+            "cublasLtMatmul", status, native.as_pointers(lt.library, _KINDS, arguments)
+        )
+
+    def _with_pointers(self, launch: Step, arrays: Arrays) -> Step:
+        write, desc, lock = (
+            lt.raw.cublasLtMatmulDescSetAttribute,
+            self.descriptors.desc._ptr,
+            self._lock,
+        )
+        pointers = [
+            (int(lt.MatmulDescAttribute[POINTERS[name]]), cell, view.slot, view.offset)
+            for name, cell in self._pointers.items()
+            for view in [getattr(arrays, name)]
+        ]
+
+        def step(at: list[int], stream: int, scalars: Scalars) -> None:
+            with lock:
+                for attribute, cell, slot, offset in pointers:
+                    if cell[0] != (address := at[slot] + offset):
+                        cell[0] = address
+                        if status := write(desc, attribute, cell, 8):
+                            cell[0] = 0
+                            cublaslt_api._calls.check("cublasLtMatmulDescSetAttribute", status)
+                launch(at, stream, scalars)
+
+        return step
+
+    def tune(self, builder: Builder, arrays: Arrays, options: Options) -> Algorithm | None:
+        def search() -> Config:
+            deadline = time.monotonic() + options.budget_s
+            bench = tuner.Bench(builder, arrays._asdict(), self.problem.workspace_limit)
+            own = Arrays._make(map(bench.views.get, Arrays._fields))
+
+            def step_of(algorithm: Algorithm) -> Step:
+                return self.step(own, [algorithm], bench.views["workspace"])
+
+            race = tuner.Race(bench, step_of, same_bits=self.problem.batch_invariant)
+            default = self.algorithms.offered[0]
+            race.enter(self.algorithms.offered)
+            race.enter(self.algorithms.candidates(lambda: race.leader(default), deadline))
+            return race.winner(default).config
+
+        if self.tuned is None:
+            p = self.problem
+            key = f"about {p.with_rows(tuner.bucket(p.m))}" if options.dynamic else str(p)
+            library = f"cublasLt {dotted(lt.library.version)}"
+            self.tuned = tuner.remembered(
+                builder, library, key, self.algorithms.from_config, search
+            )
+        return self.tuned
+
+
+def add_gemm(
+    builder: Builder,
+    arrays: Arrays,
+    options: Options,
+    modes: tuple[str, str],
+    c_dtype: DType,
+    applies: Applies,
+) -> None:
+    """Plan `arrays.d`. Raises NoAlgorithm if the library cannot compute it."""
+    device, batch = builder.device, arrays.d.shape[0]
+    limit = options.workspace_limit
+    limit = scratch.workspace_size(device) if limit is None else limit
+    for start in range(0, batch, BATCH_LIMIT):
+        count = min(BATCH_LIMIT, batch - start)
+        part = arrays.batches(start, count)
+        problem = Problem.of(part, options, modes, c_dtype, limit)
+        plans, key = device.state.plans, (device, problem)
+        gemm: Gemm = plans.get(key) or plans.add(key, Gemm(Descriptors(device, problem)))
+        tuned = gemm.tune(builder, part, options) if options.tune else None
+        chosen = tuned or gemm.algorithms.offered[0]
+        spare = [
+            a
+            for a in gemm.algorithms.offered
+            if a is not chosen and a.workspace <= chosen.workspace
+        ]
+        config = " ".join(f"{field}={value}" for field, value in chosen.config.items())
+        builder.add(
+            gemm.step(part, [chosen, *spare], builder.workspace(chosen.workspace), applies),
+            f"cuBLASLt {dotted(lt.library.version)}: {problem}\n"
+            f"Algorithm ({'tuned' if tuned else 'heuristic'}): {config}, "
+            f"workspace {chosen.workspace:,} bytes.",
+        )

@@ -1,0 +1,90 @@
+"""From a product to steps: one call of cuBLASLt, and whatever must come before and after it."""
+
+from ltbind import lt
+from ltbind._dense import rules, scaling
+from ltbind._dense.algorithms import NoAlgorithm
+from ltbind._dense.gemm import add_gemm
+from ltbind._dense.problem import Arrays
+from ltbind._errors import UnsupportedError
+from ltbind._product.layout import Fitter, Needs
+from ltbind._product.product import Product, flatten, shares_b
+from ltbind._product.rules import Platform, first
+from ltbind._runtime import elementwise
+from ltbind._runtime.builder import Builder
+from ltbind._runtime.scalars import BOTH, NEITHER
+from ltbind._runtime.views import View
+
+_SIZE_LIMIT = (1 << 31) - 128  # the library's kernels count rows and columns in 32 bits
+
+
+def lower(builder: Builder, product: Product) -> None:
+    platform = Platform(builder.device.capability, lt.library.version)
+    p = _flat(builder, product)
+    if max(p.m, p.n, p.k) > _SIZE_LIMIT:
+        raise UnsupportedError(
+            f"cuBLASLt takes m, n and k below 2^31, and they are {p.m}, {p.n} and {p.k}. "
+            "Split the product."
+        )
+    if p.options.batch_invariant and (reason := first(rules.VARIES, p, platform)):
+        raise UnsupportedError("batch_invariant=True is not possible: {}. {}.".format(*reason))
+    if reason := first(rules.WIDEN, p, platform):
+        p = scaling.widen(builder, p, *reason)
+
+    finish = first(rules.FINISH, p, platform)
+    needs = rules.needs(p)
+    tidy = needs if p.has_blocks else rules.tidy("this cuBLASLt", p.dtype, (True, True))
+    refused = ("cuBLASLt has no algorithm with this epilogue", "Drop the epilogue")
+    routes = [(needs, finish), (tidy, finish), (tidy, finish or refused)]
+    if p.options.batch_invariant and p.dtype.is_real:
+        del routes[1:]  # another route has other bits, and whether it is needed may depend on m
+    for needs, finish in dict.fromkeys(routes):
+        try:
+            with builder.attempt():
+                return _route(builder, p, needs, finish)
+        except NoAlgorithm as error:
+            refusal = error
+    raise UnsupportedError(
+        f"cuBLASLt has no algorithm for {refusal} on the {builder.device.name}. "
+        "Try a larger workspace_limit, or another dtype."
+    )
+
+
+def _flat(builder: Builder, p: Product) -> Product:
+    plain = not (p.bias or p.is_scaled or p.options.batch_invariant)
+    if plain and min(p.m, p.n) > 1 and p.d.strides[-2] == 1:  # the result is column-major
+        p = p.transposed()
+    rows = p.batch * p.m
+    as_views = all(v.reshape((rows, v.shape[-1])) for v in (p.a.values, p.d, p.c) if v)
+    must = p.modes != ("tensor", "tensor") or p.options.batch_invariant
+    return flatten(builder, p, fold=shares_b(p) and (as_views or must))
+
+
+def _route(builder: Builder, p: Product, needs: Needs, finish: tuple[str, str] | None) -> None:
+    if finish:
+        builder.extra("apply the epilogue with a kernel", *finish)
+    fit = Fitter(builder, p, needs)
+    a, b = fit.a(), fit.b()
+    scaled = p.is_scaled and (p.has_blocks or not finish)
+    scale_a, scale_b, modes = scaling.arrange(builder, p, fit) if scaled else scaling.NONE
+    c = p.c and fit.c(p.c) if not finish or p.dtype.parts == 2 else None
+    if not finish:
+        bias = p.bias and fit.bias(p.bias, rules.bias_dtype(p), needs.alignment)
+        arrays = Arrays(a, b, fit.d(), c, bias, scale_a, scale_b, p.scale_d, p.amax)
+        add_gemm(builder, arrays, p.options, modes, rules.c_dtype(p), BOTH)
+        return
+    sums = fit.sums(p.accumulator)
+    arrays = Arrays(a, b, sums, c, None, scale_a, scale_b)
+    options = p.options._replace(activation=None)
+    add_gemm(builder, arrays, options, modes, sums.dtype, BOTH if p.dtype.parts == 2 else NEITHER)
+    if p.dtype.parts == 2:
+        _finish_complex(builder, p, sums.corner(p.d.shape))
+    else:
+        p.finish(builder, sums, scaled=scaled)
+
+
+def _finish_complex(builder: Builder, p: Product, sums: View) -> None:
+    """The library has applied alpha, beta and c. A bias adds to each part by itself."""
+    for part in range(2):
+        bias = p.bias and elementwise.complex_part(p.bias, part)
+        terms = elementwise.Finish(elementwise.complex_part(sums, part), bias=bias)
+        elementwise.finish(builder, elementwise.complex_part(p.d, part), terms)

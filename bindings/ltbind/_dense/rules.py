@@ -1,0 +1,158 @@
+"""What cuBLASLt can do by itself. Where these tables miss a case, the library's refusal decides."""
+
+from ltbind._product.layout import Needs
+from ltbind._product.product import Product
+from ltbind._product.rules import ROW_BIAS, SCALED_C, Platform, Rule
+from ltbind._product.scales import BLOCK
+from ltbind._runtime.dtypes import BF16, E4M3, E5M2, F16, F32, F64, FP8, I8, I32, DType
+
+HOPPER = (9, 0)
+BATCH_LIMIT = 65535  # many kernels put the batch on a grid axis of this size
+
+
+def has_fine_scales(p: Product, on: Platform) -> bool:
+    return p.dtype in FP8 and on.capability == HOPPER and on.version >= (12, 9)
+
+
+def result_dtypes(p: Product) -> tuple[DType, ...]:
+    if p.dtype in FP8:
+        mixed = E5M2 in (p.a.values.dtype, p.b.values.dtype)
+        return (F16, BF16, F32, E4M3, E5M2) if mixed else (F16, BF16, F32, E4M3)
+    return {F16: (F16, F32), BF16: (BF16, F32), I8: (I32,)}.get(p.dtype, (p.dtype,))
+
+
+def c_dtype(p: Product) -> DType:
+    if p.d.dtype not in FP8:
+        return p.d.dtype
+    return F16 if (term := p.c or p.bias) and term.dtype is F16 else BF16
+
+
+def bias_dtype(p: Product) -> DType:
+    if p.dtype in FP8:
+        return F16 if c_dtype(p) is F16 else BF16
+    return p.d.dtype
+
+
+# The operands are converted to a wider type first.
+WIDEN = (
+    Rule(
+        lambda p, on: p.dtype in FP8 and on.capability < (8, 9),
+        "FP8 products need compute capability 8.9, and this GPU has {gpu}",
+        "Use 16-bit operands",
+    ),
+    Rule(
+        lambda p, _: p.a.values.dtype is p.b.values.dtype is E5M2,
+        "cuBLASLt does not multiply e5m2 by e5m2",
+        "Make one operand e4m3",
+    ),
+    Rule(
+        lambda p, on: p.has_blocks and not has_fine_scales(p, on),
+        "block scales need FP8 operands, compute capability 9.0 and cuBLASLt 12.9, "
+        "and these are {p.dtype}, {gpu} and {release}",
+        "Use tensor or vector scales",
+    ),
+    Rule(
+        lambda p, _: p.has_blocks and p.batch > 1,
+        "cuBLASLt takes block scales for one matrix only, and there are {p.batch}",
+        "Multiply each batch by itself",
+    ),
+)
+
+# The library gives plain sums, and a kernel of ours applies the epilogue.
+FINISH = (
+    Rule(
+        lambda p, _: p.is_scaled and p.dtype not in FP8,
+        "cuBLASLt scales FP8 operands only, not {p.dtype}",
+        "Drop the scales",
+    ),
+    Rule(
+        lambda p, _: p.d.dtype not in result_dtypes(p),
+        "cuBLASLt has no product from {p.dtype} to {p.d.dtype}",
+        "Drop out_dtype",
+    ),
+    Rule(
+        lambda p, on: "vector" in p.modes and not (has_fine_scales(p, on) and p.batch == 1),
+        "vector scales need compute capability 9.0, cuBLASLt 12.9 and one batch, "
+        "and these are {gpu}, {release} and {p.batch}",
+        "Use tensor scales",
+    ),
+    Rule(
+        lambda p, _: p.d.dtype in FP8 and p.modes != ("tensor", "tensor"),
+        "cuBLASLt gives FP8 results with tensor scales only, not with {p.modes}",
+        "Use a wider result",
+    ),
+    SCALED_C,
+    Rule(
+        lambda p, _: p.amax and p.batch > BATCH_LIMIT,
+        "{p.batch} batches take several calls, and each would overwrite amax",
+        "Drop amax",
+    ),
+    Rule(
+        lambda p, _: (p.scale_d or p.amax) and p.d.dtype not in FP8,
+        "cuBLASLt applies scales.d and amax to FP8 results only, not to {p.d.dtype}",
+        "Fold scales.d into alpha, and drop amax",
+    ),
+    Rule(
+        lambda p, _: p.c and p.c.dtype is not c_dtype(p),
+        "cuBLASLt adds no {p.c.dtype} c to a {p.d.dtype} result",
+        "Pass c in the result's dtype (bfloat16 for an FP8 result)",
+    ),
+    Rule(
+        lambda p, _: (p.bias or p.options.activation) and not p.dtype.is_real,
+        "cuBLASLt has no bias or activation from {p.dtype} to {p.d.dtype}",
+        "Drop them",
+    ),
+    ROW_BIAS,
+    Rule(
+        lambda p, _: p.bias and not bias_dtype(p).holds(p.bias.dtype),
+        "cuBLASLt would round a {p.bias.dtype} bias before adding it to this product",
+        "Pass the bias in the result's dtype (bfloat16 for FP8 operands, unless that is float16)",
+    ),
+    Rule(
+        lambda p, _: (
+            p.options.activation == "gelu" and p.dtype in (F32, F64) and not p.options.tf32
+        ),
+        "cuBLASLt's GELU is less exact than {p.dtype}",
+        "Drop the activation",
+    ),
+)
+
+# batch_invariant=True is refused.
+VARIES = (
+    Rule(
+        lambda p, on: p.dtype is not I8 and (p.dtype.size > 2 or on.capability != HOPPER),
+        "it is promised for int8 on any GPU, and for 16-bit and FP8 operands on compute "
+        "capability 9.0; these are {p.dtype} on {gpu}",
+        "Use one of those",
+    ),
+    Rule(
+        lambda p, _: p.has_blocks and (p.dtype not in FP8 or p.batch > 1 or p.a.mode == "128x128"),
+        "block scales {p.modes} of {p.batch} {p.dtype} matrices tie a row to its place",
+        "Use tensor or vector scales",
+    ),
+)
+
+ANY = Needs("cuBLASLt")
+_WORTH_COPYING = 1 << 27  # multiplications; below this, a launch costs more than it gains
+_WORTH_PADDING = 1 << 20  # elements of a weight that is padded already
+
+
+def tidy(who: str, dtype: DType, k_major: tuple[bool, bool] = (False, False)) -> Needs:
+    """What the fastest kernels of every type take."""
+    multiple = max(16 // dtype.size, 1)
+    return Needs(who, (1, multiple, multiple), 16, (True, True) if dtype.size == 1 else k_major)
+
+
+def needs(p: Product) -> Needs:
+    if p.has_blocks:
+        return Needs("an FP8 product with block scales", (4, 16, BLOCK), 16, (True, True))
+    if p.dtype in FP8:
+        return tidy("an FP8 product", p.dtype)
+    if p.options.batch_invariant and p.dtype is not I8:
+        return tidy("a batch-invariant product", p.dtype, (True, False))
+    large = p.batch * p.m * p.n * p.k >= _WORTH_COPYING and min(p.m, p.n, p.k) >= 32
+    prepared = any(p.b.room) and p.n * p.k >= _WORTH_PADDING
+    tensor_cores = p.dtype.size <= 2 or p.options.tf32
+    if tensor_cores and (large or prepared) and not p.options.strict:
+        return tidy("a fast kernel", p.dtype)
+    return ANY

@@ -1,0 +1,1 @@
+"""What dense and sparse products share: options, scales, shapes and the layout rule."""

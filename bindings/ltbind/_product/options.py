@@ -1,0 +1,45 @@
+"""The options of a product, parsed."""
+
+from typing import Any, NamedTuple
+
+from ltbind._runtime import arguments, dtypes
+from ltbind._runtime.dtypes import DType
+
+
+class Options(NamedTuple):
+    activation: str | None = None
+    out_dtype: DType | None = None
+    tf32: bool = False
+    fast_accum: bool = False
+    batch_invariant: bool = False
+    tune: bool | None = None
+    strict: bool = False
+    workspace_limit: int | None = None
+    budget_s: float = 1.0
+    dynamic: bool = False  # many row counts will come, so they share their searches
+
+
+def parse(
+    activation: Any = None,
+    out_dtype: Any = None,
+    precision: Any = "highest",
+    fast_accum: Any = False,
+    batch_invariant: Any = False,
+    tune: Any = None,
+    strict: Any = False,
+    workspace_limit: Any = None,
+) -> Options:
+    if workspace_limit is not None:
+        workspace_limit = arguments.integer("workspace_limit", workspace_limit)
+        if not 0 <= workspace_limit < 1 << 63:
+            raise ValueError(f"workspace_limit={workspace_limit} is not a size in bytes")
+    return Options(
+        arguments.activation(activation),
+        None if out_dtype is None else dtypes.parse(out_dtype, "out_dtype"),
+        arguments.choice("precision", precision, ("highest", "tf32")) == "tf32",
+        arguments.flag("fast_accum", fast_accum),
+        arguments.flag("batch_invariant", batch_invariant),
+        None if tune is None else arguments.flag("tune", tune),
+        arguments.flag("strict", strict),
+        workspace_limit,
+    )

@@ -1,0 +1,1 @@
+"""What every operator shares: operands, programs, scratch memory, caches and kernels."""

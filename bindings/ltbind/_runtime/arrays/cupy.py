@@ -1,0 +1,58 @@
+"""CuPy arrays."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import cupy
+
+from ltbind._errors import Error
+from ltbind._runtime import context, dtypes
+from ltbind._runtime.arrays.kind import Kind, Operand, Result, element_strides
+from ltbind._runtime.context import Device
+
+
+class _Handle:
+    def __init__(self, stream: int) -> None:
+        self._stream = stream
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._stream
+
+
+class CuPy(Kind):
+    title = "a CuPy array"
+    address = attrgetter("data.ptr")
+
+    def signature(self, x: Any) -> Hashable:
+        return x.shape, x.strides, x.dtype, x.data.device_id
+
+    def describe(self, name: str, x: Any) -> Operand:
+        if context.state.emulated:
+            raise Error(f"{name} is a CuPy array, but the emulator takes host arrays only")
+        dtype = dtypes.parse(x.dtype, f"the dtype of {name}")
+        strides = element_strides(name, x.data.ptr, x.strides, x.shape, dtype.size)
+        return Operand(dtype, x.shape, strides, x.data.device_id if x.size else None)
+
+    def maker(self, result: Result, device: Device) -> Callable[[Any], Any]:
+        shape, dtype, axes = result.stored_shape, result.dtype.numpy(), result.axes
+        if axes == tuple(range(len(axes))):
+            return lambda _: cupy.ndarray(shape, dtype)
+        return lambda _: cupy.ndarray(shape, dtype).transpose(axes)
+
+    def allocate(self, size: int, device: Device) -> tuple[object, int]:
+        owner = cupy.cuda.alloc(size)
+        return owner, owner.ptr
+
+    def stream_reader(self, device: Device) -> Callable[[], int]:
+        current, index = cupy.cuda.get_current_stream, device.index
+        return lambda: int(current(index).ptr)
+
+    @contextmanager
+    def using(self, stream: int, device: Device) -> Iterator[None]:
+        with cupy.cuda.Stream.from_external(_Handle(stream)):
+            yield
+
+
+CUPY = CuPy()

@@ -1,0 +1,97 @@
+"""What ltbind needs to know of an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from ltbind._runtime.context import Device
+from ltbind._runtime.dtypes import DType
+from ltbind._runtime.views import Shape
+
+
+class Operand(NamedTuple):
+    """An array without its address. Strides count elements."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    device: int | None  # None: wherever the others are
+    writable: bool = True
+    conjugated: bool = False  # torch leaves these two signs for the reader to apply
+    negated: bool = False
+
+
+class Result(NamedTuple):
+    """An array to allocate. `order` lists its axes from the slowest in memory to the fastest."""
+
+    dtype: DType
+    shape: Shape
+    order: Shape
+
+    @property
+    def stored_shape(self) -> Shape:
+        return tuple(self.shape[axis] for axis in self.order)
+
+    @property
+    def axes(self) -> Shape:
+        """The permutation that turns `stored_shape` into `shape`."""
+        return tuple(self.order.index(axis) for axis in range(len(self.order)))
+
+
+class Kind(ABC):
+    """An array library whose memory the GPU reads in place."""
+
+    title: str
+    address: Callable[[Any], int]
+
+    @abstractmethod
+    def signature(self, array: Any) -> Hashable:
+        """A cheap value that is equal only for arrays with equal descriptions."""
+
+    @abstractmethod
+    def describe(self, name: str, array: Any) -> Operand: ...
+
+    @abstractmethod
+    def maker(self, result: Result, device: Device) -> Callable[[Any], Any]:
+        """A function that allocates the result, given the call's first array."""
+
+    @abstractmethod
+    def allocate(self, size: int, device: Device) -> tuple[object, int]:
+        """Bytes for work on the current stream: their owner and their address."""
+
+    @abstractmethod
+    def stream_reader(self, device: Device) -> Callable[[], int]:
+        """A function that gives the library's current stream."""
+
+    @abstractmethod
+    def using(self, stream: int, device: Device) -> AbstractContextManager[object]:
+        """Make the stream current, so that the library allocates for it."""
+
+    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        """A function that is true only of arrays with the types and signatures of these."""
+        signature = self.signature
+        types, signatures = list(map(type, arrays)), list(map(signature, arrays))
+
+        def matches(*others: Any) -> bool:
+            return list(map(type, others)) == types and list(map(signature, others)) == signatures
+
+        return matches
+
+    def pin(self, array: Any) -> Any:
+        """An object that keeps the array's present memory alive."""
+        return array
+
+    def graph_keeps_memory(self) -> bool:
+        """Whether memory allocated now belongs to the graph that is being captured."""
+        return False
+
+
+def element_strides(name: str, address: int, strides: Shape, shape: Shape, size: int) -> Shape:
+    """Strides in bytes as strides in elements."""
+    if address % size or any(s % size for s, n in zip(strides, shape, strict=True) if n > 1):
+        raise ValueError(
+            f"the address or strides of {name} are not multiples of its element size, "
+            f"{size} bytes. Pass a copy."
+        )
+    return tuple(stride // size for stride in strides)

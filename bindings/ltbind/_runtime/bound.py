@@ -1,0 +1,116 @@
+"""A call that is checked once and then repeated."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ltbind import _cuda
+from ltbind._runtime import context, native, scratch, streams
+from ltbind._runtime.arrays.foreign import RESIDENTS
+from ltbind._runtime.cache import Cache
+from ltbind._runtime.program import Program
+from ltbind._runtime.scalars import Scalars
+from ltbind._runtime.site import Site
+from ltbind._suggest import nearest
+
+_GRAPH_LIMIT = 16  # streams for each bound call
+
+
+class Call(NamedTuple):
+    site: Site
+    arrays: Sequence[Any]
+    scalars: Scalars
+    stream: Any
+
+
+class Bound:
+    """A plan with its arrays, made by `plan.bind(...)`. Calling it launches and returns `out`.
+
+    The arrays are kept alive, and their contents are read anew each time.
+    """
+
+    def __init__(self, resolve: Callable[..., Call], arguments: Mapping[str, Any]) -> None:
+        self._resolve = resolve
+        self._arguments: dict[str, Any] = dict.fromkeys(arguments)
+        self.rebind(**arguments)
+
+    def __call__(self) -> Any:
+        return self._run()
+
+    def rebind(self, **changes: Any) -> None:
+        """Replace some of the arguments of `bind`. If that fails, the old ones stay."""
+        for name in changes.keys() - self._arguments.keys():
+            raise TypeError(f"rebind() has no argument {name!r}.{nearest(name, self._arguments)}")
+        arguments = self._arguments | changes
+        call = self._resolve(**arguments)
+        with call.site.entered(call.arrays, call.stream) as (program, _, stream):
+            run: Callable[[], Any]
+            if program.kind is RESIDENTS:  # these arrays enter through their adapter each time
+                run = partial(_repeat, context.state, call)
+            else:
+                replay = _Replay(program, call, None if call.stream is None else stream)
+                run, arguments["out"] = replay.run, replay.out
+        self._arguments, self._run = arguments, run
+
+
+def _repeat(state: context.State, call: Call) -> Any:
+    state.check("This bound call")
+    return call.site.call(call.arrays, call.scalars, call.stream)
+
+
+class _Replay:
+    """Launches directly the first time on a stream, and from then on as a CUDA graph."""
+
+    def __init__(self, program: Program, call: Call, stream: int | None) -> None:
+        made = [make(call.arrays[0]) for make in program.makers]
+        arrays = [*call.arrays, *made]
+        self.out = arrays[-1]
+        self._program, self._call, self._device = program, call, program.device
+        self._pinned = [*map(program.kind.pin, arrays)]
+        self._addresses = [*map(program.address, arrays)]
+        self._stream = program.current_stream if stream is None else lambda: stream
+        self._graphs: Cache[int, tuple[streams.Graph, scratch.Scratch | None] | None]
+        self._graphs = Cache(_GRAPH_LIMIT)
+        self._launch = _cuda.raw.cuGraphLaunch
+
+    def run(self) -> Any:
+        stream = self._stream()
+        found = self._graphs.get(stream)
+        if not found or not self._device.thread.ready or (stream and streams.is_capturing(stream)):
+            return self._run_checked(stream)
+        graph, memory = found
+        if memory is None:
+            status = self._launch(graph.handle, stream)
+        else:
+            with memory.lock:
+                status = self._launch(graph.handle, stream)
+        if status:
+            native.DRIVER.check("cuGraphLaunch", status)
+        return self.out
+
+    def _run_checked(self, stream: int) -> Any:
+        program, device = self._program, self._device
+        device.state.check("This bound call")
+        with device.current():
+            if stream == program.current_stream():
+                self._launch_and_record(stream)
+            else:
+                with program.kind.using(stream, device):
+                    self._launch_and_record(stream)
+        return self.out
+
+    def _launch_and_record(self, stream: int) -> None:
+        program, scalars = self._program, self._call.scalars
+        program.launch(self._addresses, stream, scalars)
+        if program.waits or stream == streams.PER_THREAD or streams.is_capturing(stream):
+            return
+        if stream not in self._graphs:  # a call that is rebound each time never pays for a graph
+            self._graphs.add(stream, None)
+        elif self._graphs[stream] is None:
+            size = program.scratch_size
+            memory = scratch.on_stream(program.kind, self._device, stream, size) if size else None
+            addresses = [*self._addresses, memory.address if memory else 0]
+            graph = streams.Graph(
+                self._device, lambda own: program.enqueue(addresses, own, scalars)
+            )
+            self._graphs[stream] = graph, memory

@@ -1,0 +1,203 @@
+"""What ltbind keeps for each process and device, and how an emulation or a fork replaces it."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from ltbind import _cuda
+from ltbind._errors import Error, StatusError
+from ltbind._libraries import Library
+from ltbind._lifetime import finalize
+from ltbind._runtime.cache import Cache
+
+T = TypeVar("T")
+KernelLoader = Callable[[str, str, dict[str, int | str]], int]
+
+PLAN_LIMIT = 2048
+LANE_LIMIT = 32
+
+_FACTS = (
+    "MULTIPROCESSOR_COUNT",
+    "L2_CACHE_SIZE",
+    "COMPUTE_CAPABILITY_MAJOR",
+    "COMPUTE_CAPABILITY_MINOR",
+)
+
+
+class _OnlyDevice(threading.local):
+    """With one GPU, a thread that has had its context current keeps it."""
+
+    ready = False
+
+
+class _OneOfSeveral:
+    """With several GPUs, anyone may have made another context current since the last call."""
+
+    def __init__(self, context: int) -> None:
+        self._context = context
+
+    @property
+    def ready(self) -> bool:
+        return _cuda.ctx_get_current() == self._context
+
+
+class Device:
+    """One GPU. While `thread.ready` is true, a call may launch on it without `current()`."""
+
+    def __init__(self, state: "State", index: int, alone: bool) -> None:
+        handle = _cuda.device_get(index)
+        self.state, self.index, self.alone = state, index, alone
+        self.name = ("emulated " if state.emulated else "") + _cuda.device_get_name(handle)
+        self.sm_count, self.l2_size, major, minor = (
+            _cuda.device_get_attribute(_cuda.DeviceAttribute[fact], handle) for fact in _FACTS
+        )
+        self.capability = (major, minor)
+        self.context = _cuda.device_primary_ctx_retain(handle)
+        self.lanes: Cache[Hashable, Any] = Cache(LANE_LIMIT)
+        self.captured: list[object] = []  # what a caller's CUDA graph may still use
+        self._kept: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+        self.thread: _OnlyDevice | _OneOfSeveral = _OnlyDevice()
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """A thing of which the device has one, such as a handle or a compiled kernel."""
+        if key not in self._kept:
+            with self._lock:
+                if key not in self._kept:
+                    self._kept[key] = make()
+        value: T = self._kept[key]
+        return value
+
+    def own(self, owner: object, library: Library, destroy: Callable[[], object]) -> None:
+        """Call `destroy` when `owner` is collected, or else at the end of an emulation."""
+        self.state.owned.setdefault(owner, []).append(finalize(owner, library, destroy))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this device's context the calling thread's, and leave any other one as it was."""
+        previous = _cuda.ctx_get_current()
+        if previous == self.context or (self.alone and not previous):
+            _cuda.ctx_set_current(self.context)
+            if not self.alone:
+                self.thread = _OneOfSeveral(self.context)
+            elif isinstance(self.thread, _OnlyDevice):
+                self.thread.ready = True
+            yield
+            return
+        _cuda.ctx_push_current(self.context)
+        try:
+            yield
+        finally:
+            _cuda.ctx_pop_current()
+
+
+class State:
+    """The devices and plans of the real GPUs, or of one emulation."""
+
+    def __init__(self, load_kernel: KernelLoader | None = None) -> None:
+        self.load_kernel = load_kernel
+        self.emulated = load_kernel is not None
+        self.plans: Cache[Hashable, Any] = Cache(PLAN_LIMIT)
+        self.owned: weakref.WeakKeyDictionary[object, list[Callable[[], None]]]
+        self.owned = weakref.WeakKeyDictionary()
+        self.devices: dict[int, Device] = {}
+        self.forked = False
+        self._lock = threading.Lock()
+
+    def device(self, index: int | None = None) -> Device:
+        """The GPU with this index; by default the current one."""
+        self.check("ltbind")
+        if index not in self.devices:
+            with self._lock:
+                _start_driver()
+                if index is None:
+                    index = _cuda.ctx_get_device() if _cuda.ctx_get_current() else 0
+                if index not in self.devices:
+                    self.devices[index] = Device(self, index, _cuda.device_get_count() == 1)
+        assert index is not None
+        return self.devices[index]
+
+    def check(self, what: str) -> None:
+        """Raise unless `what`, which was made in this state, may be used now."""
+        if self.forked:
+            raise Error(
+                "CUDA was in use before this process was forked, and a forked child cannot use "
+                "it. Start workers with the 'spawn' method, or fork before the first product."
+            )
+        if self is not state:
+            made = "inside an" if self.emulated else "outside this"
+            raise Error(
+                f"{what} was made {made} `ltbind.testing.emulate()` block, and works only there. "
+                "Make a new one."
+            )
+
+    def suspend(self) -> None:
+        """Send every next call through the checks."""
+        for device in self.devices.values():
+            device.thread = _OnlyDevice()
+
+
+state = State()
+
+
+def _start_driver() -> None:
+    try:
+        _cuda.init(0)
+    except StatusError as error:
+        raise StatusError(
+            error.function,
+            error.status,
+            "the NVIDIA driver found no usable GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, "
+            "and that this process was not forked after CUDA was used. For tests without a GPU "
+            "there is `ltbind.testing.emulate()`.",
+        ) from None
+
+
+@contextmanager
+def isolated(load_kernel: KernelLoader) -> Iterator[None]:
+    """Run on a fresh state in which host memory is device memory, and release it afterwards."""
+    global state
+    outer = state
+    inner = state = State(load_kernel)
+    outer.suspend()
+    try:
+        yield
+    finally:
+        try:
+            for finalizers in reversed(list(inner.owned.values())):  # children first
+                for finalizer in reversed(finalizers):
+                    finalizer()
+        finally:
+            state = outer
+            inner.suspend()
+            inner.plans.clear()
+            for device in inner.devices.values():
+                device.lanes.clear()
+
+
+@contextmanager
+def capture_relaxed() -> Iterator[None]:
+    """Let this thread create and free things without breaking a graph capture under way."""
+    mode = _cuda.thread_exchange_stream_capture_mode(_cuda.StreamCaptureMode.RELAXED)
+    try:
+        yield
+    finally:
+        _cuda.thread_exchange_stream_capture_mode(mode)
+
+
+def _after_fork() -> None:
+    global state
+    if state.emulated:
+        return
+    state.suspend()
+    if state.devices:
+        state.forked = True
+    else:
+        state = State()  # another thread may have held the lock
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,153 @@
+// The two kernels that adapt a product to the library: `copy` (BYTES is the element's size) and
+// `finish` (REAL is the type of its arithmetic). elementwise.py describes the walk.
+#include "numbers.cuh"
+
+constexpr int THREADS = 256, RANK = 7, RUN = 8;
+
+// A thread handles RUN elements of the innermost axis, `lanes` apart. That axis is cut into
+// chunks of RUN * lanes elements, and `chunk_axis` is the axis that counts them.
+template <int ARRAYS>
+struct Walk {
+    i64 items, lanes, rank, chunk_axis;
+    i64 length, valid_length;  // of the innermost axis; past the valid part is padding
+    i64 size[RANK], valid[RANK];
+    i64 step[ARRAYS], stride[ARRAYS][RANK];
+};
+
+template <int ARRAYS>
+struct Place {
+    i64 offset[ARRAYS];
+    int count, valid;  // how many elements this thread has, and how many are not padding
+};
+
+template <int ARRAYS>
+DEVICE Place<ARRAYS> locate(const Walk<ARRAYS>& w) {
+    const u64 thread = (u64)blockIdx.x * THREADS + threadIdx.x;
+    const int shift = __ffs((int)w.lanes) - 1;
+    u64 rest = thread >> shift;
+    const bool exists = rest < (u64)w.items;
+    i64 column = thread & (w.lanes - 1);
+    bool inside = true;
+    Place<ARRAYS> place = {};
+    UNROLL for (int axis = 0; axis < RANK; ++axis) {
+        if (axis >= w.rank) break;
+        const u64 next = w.items >> 32 ? rest / (u64)w.size[axis] : (u32)rest / (u32)w.size[axis];
+        const i64 index = rest - next * w.size[axis];
+        rest = next;
+        inside &= index < w.valid[axis];
+        if (axis == w.chunk_axis) column += index * RUN * w.lanes;
+        UNROLL for (int i = 0; i < ARRAYS; ++i) place.offset[i] += index * w.stride[i][axis];
+    }
+    UNROLL for (int i = 0; i < ARRAYS; ++i) place.offset[i] += column * w.step[i];
+    const auto within = [&](i64 length) {
+        return (int)max(0LL, min((i64)RUN, (length - column + w.lanes - 1) >> shift));
+    };
+    place.count = exists ? within(w.length) : 0;
+    place.valid = exists && inside ? within(w.valid_length) : 0;
+    return place;
+}
+
+#ifdef BYTES
+template <int> struct Bits;
+template <> struct Bits<1> { typedef u8 Type; };
+template <> struct Bits<2> { typedef u16 Type; };
+template <> struct Bits<4> { typedef u32 Type; };
+template <> struct Bits<8> { typedef u64 Type; };
+constexpr int WORDS = BYTES == 16 ? 2 : 1;
+struct alignas(BYTES) Element {
+    Bits<BYTES / WORDS>::Type word[WORDS];
+};
+
+struct CopyParameters {
+    Element* target;
+    const Element* source;
+    u64 fill[2], flip[2];  // the padding's bits, and the bits to invert in what is copied
+    Walk<2> walk;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) copy(const CopyParameters p) {
+    const Place<2> place = locate(p.walk);
+    Element* target = p.target + place.offset[0];
+    const Element* source = p.source + place.offset[1];
+    const i64 target_step = p.walk.step[0] * p.walk.lanes;
+    const i64 source_step = p.walk.step[1] * p.walk.lanes;
+    Element x[RUN];
+    UNROLL for (int i = 0; i < RUN; ++i) if (i < place.valid) x[i] = source[i * source_step];
+    UNROLL for (int i = 0; i < RUN; ++i) {
+        UNROLL for (int j = 0; j < WORDS; ++j) {
+            x[i].word[j] = i < place.valid ? x[i].word[j] ^ p.flip[j] : p.fill[j];
+        }
+        if (i < place.count) target[i * target_step] = x[i];
+    }
+}
+#endif
+
+#ifdef REAL
+enum Array : int { TARGET, SOURCE, SCALE_A, SCALE_B, ADDEND, BIAS, ARRAYS };
+enum Activation : int { IDENTITY, RELU, GELU };
+
+// A null pointer is an absent term or factor.
+struct FinishParameters {
+    void* array[ARRAYS];
+    const float *scale_c, *scale_d;
+    u32* amax;
+    double alpha, beta;
+    i64 activation, code[ARRAYS];
+    Walk<ARRAYS> walk;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParameters p) {
+    const Place<ARRAYS> place = locate(p.walk);
+    const auto each = [&](Array which, auto format, auto work) {
+        typedef typename decltype(format)::Stored Stored;
+        Stored* first = (Stored*)p.array[which] + place.offset[which];
+        const i64 step = p.walk.step[which] * p.walk.lanes;
+        UNROLL for (int i = 0; i < RUN; ++i) if (i < place.count) work(i, first[i * step]);
+    };
+    REAL x[RUN], y[RUN];
+    const auto read = [&](Array which, auto format) {
+        typename decltype(format)::Stored stored[RUN] = {};
+        each(which, format, [&](int i, auto& element) { stored[i] = element; });
+        UNROLL for (int i = 0; i < RUN; ++i) y[i] = format.read(stored[i]);
+    };
+    UNROLL for (int i = 0; i < RUN; ++i) x[i] = p.alpha;
+    UNROLL for (int which = SCALE_A; which <= SCALE_B; ++which) {
+        if (!p.array[which]) continue;
+        read((Array)which, Float32());
+        UNROLL for (int i = 0; i < RUN; ++i) x[i] *= y[i];
+    }
+    with_format(p.code[SOURCE], [&](auto format) { read(SOURCE, format); });
+    UNROLL for (int i = 0; i < RUN; ++i) x[i] *= y[i];
+    if (p.array[ADDEND] && p.beta != 0) {
+        const REAL beta = (REAL)p.beta * (p.scale_c ? *p.scale_c : 1.0f);
+        with_format(p.code[ADDEND], [&](auto format) { read(ADDEND, format); });
+        UNROLL for (int i = 0; i < RUN; ++i) x[i] += beta * y[i];
+    }
+    if (p.array[BIAS]) {
+        with_format(p.code[BIAS], [&](auto format) { read(BIAS, format); });
+        UNROLL for (int i = 0; i < RUN; ++i) x[i] += y[i];
+    }
+    if (p.activation == RELU) {
+        UNROLL for (int i = 0; i < RUN; ++i) x[i] = x[i] < 0 ? 0 : x[i];
+    } else if (p.activation == GELU) {
+        UNROLL for (int i = 0; i < RUN; ++i) {  // (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u))
+            const REAL cubic = x[i] + (REAL)0.044715 * x[i] * x[i] * x[i];
+            x[i] /= 1 + exp((REAL)-1.5957691216057308 * cubic);
+        }
+    }
+    if (p.amax) {
+        u32 largest = 0;  // as bits, sizes keep their order and NaN is above all
+        UNROLL for (int i = 0; i < RUN; ++i) {
+            if (i < place.count) largest = max(largest, __float_as_uint((float)x[i]) & 0x7fffffff);
+        }
+        for (int apart = 16; apart; apart >>= 1) {
+            largest = max(largest, __shfl_xor_sync(~0u, largest, apart));
+        }
+        if (threadIdx.x % 32 == 0 && largest > *(volatile u32*)p.amax) atomicMax(p.amax, largest);
+    }
+    const REAL scale = p.scale_d ? *p.scale_d : 1.0f;
+    with_format(p.code[TARGET], [&](auto format) {
+        each(TARGET, format, [&](int i, auto& element) { element = format.write(x[i] * scale); });
+    });
+}
+#endif

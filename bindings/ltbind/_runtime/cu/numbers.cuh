@@ -1,0 +1,104 @@
+// Reading and writing elements whose type is known at run time, by its cudaDataType code.
+// No CUDA header is included, which keeps compilation short.
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+enum Code : int { F32 = 0, F64 = 1, F16 = 2, I8 = 3, I32 = 10, BF16 = 14, E4M3 = 28, E5M2 = 29 };
+
+DEVICE float from_half(u16 bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+
+// Rounds to the nearest FP8 value, ties to even, and saturates. LARGEST is that value's bits.
+template <int MANTISSA, int BIAS, int LARGEST>
+DEVICE u8 to_fp8(float x) {
+#if __CUDA_ARCH__ >= 890
+    u16 pair;
+    if (MANTISSA == 3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    return (u8)pair;
+#else
+    if (x != x) return 0x7f;
+    const float size = fminf(fabsf(x), 65536.0f);
+    const int exponent = max((int)(__float_as_uint(size) >> 23) - 127, 1 - BIAS);
+    const int units = __float2int_rn(ldexpf(size, MANTISSA - exponent));
+    const int bits = min(((exponent + BIAS - 1) << MANTISSA) + units, LARGEST);
+    return (u8)(bits | (__float_as_uint(x) >> 24 & 0x80));
+#endif
+}
+
+// Each format: its storage, and its conversions. Integers round to even and saturate; NaN gives 0.
+struct Float32 {
+    typedef float Stored;
+    static DEVICE float read(Stored x) { return x; }
+    template <class T> static DEVICE Stored write(T x) { return (float)x; }
+};
+struct Float64 {
+    typedef double Stored;
+    static DEVICE double read(Stored x) { return x; }
+    template <class T> static DEVICE Stored write(T x) { return x; }
+};
+struct Float16 {
+    typedef u16 Stored;
+    static DEVICE float read(Stored x) { return from_half(x); }
+    static DEVICE Stored write(float x) {
+        u16 bits;
+        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+        return bits;
+    }
+};
+struct BFloat16 {
+    typedef u16 Stored;
+    static DEVICE float read(Stored x) { return __uint_as_float((u32)x << 16); }
+    static DEVICE Stored write(float x) {
+        const u32 bits = __float_as_uint(x);
+        return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    }
+};
+struct Float8E4M3 {
+    typedef u8 Stored;
+    static DEVICE float read(Stored x) {
+        if ((x & 0x7f) == 0x7f) return from_half(0x7fff);
+        return from_half((x & 0x80) << 8 | (x & 0x7f) << 7) * 256.0f;  // the biases differ by 8
+    }
+    static DEVICE Stored write(float x) { return to_fp8<3, 7, 0x7e>(x); }
+};
+struct Float8E5M2 {
+    typedef u8 Stored;
+    static DEVICE float read(Stored x) { return from_half(x << 8); }
+    static DEVICE Stored write(float x) { return to_fp8<2, 15, 0x7b>(x); }
+};
+struct Int8 {
+    typedef signed char Stored;
+    static DEVICE int read(Stored x) { return x; }
+    static DEVICE Stored write(float x) { return max(-128, min(127, __float2int_rn(x))); }
+};
+struct Int32 {
+    typedef int Stored;
+    static DEVICE int read(Stored x) { return x; }
+    static DEVICE Stored write(float x) { return __float2int_rn(x); }
+    static DEVICE Stored write(double x) { return __double2int_rn(x); }
+};
+
+// Calls `work` with the format. The branch is taken once for a whole run of elements.
+template <class Work>
+DEVICE void with_format(i64 code, Work work) {
+    switch (code) {
+        case F32: return work(Float32());
+        case F64: return work(Float64());
+        case F16: return work(Float16());
+        case BF16: return work(BFloat16());
+        case E4M3: return work(Float8E4M3());
+        case E5M2: return work(Float8E5M2());
+        case I8: return work(Int8());
+        case I32: return work(Int32());
+    }
+}

@@ -1,0 +1,70 @@
+"""A program: the steps of one operator for arrays of one description, ready to launch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ltbind._errors import UnsupportedError
+from ltbind._runtime import scratch, streams
+from ltbind._runtime.builder import Builder, Step
+from ltbind._runtime.scalars import Scalars
+
+# (i, j, low, high): arrays i and j overlap if low < address i - address j < high.
+Gap = tuple[int, int, int, int]
+
+
+class Program:
+    def __init__(self, builder: Builder, arrays: Sequence[Any], gaps: Sequence[Gap]) -> None:
+        kind, device = builder.kind, builder.device
+        self.kind, self.device, self.gaps = kind, device, gaps
+        self.matches, self.address = kind.matcher(arrays), kind.address
+        self.current_stream = kind.stream_reader(device)
+        self.views, self.results = builder.views, builder.results
+        self.makers = [kind.maker(result, device) for result in builder.results]
+        self.scratch_size, self.waits = builder.scratch_size, builder.waits
+        self.provisional = builder.provisional
+        self.notes, self.added = builder.notes, builder.added
+        self.enqueue = _in_order(builder.steps)  # needs the scratch address as the last one
+        self._holds_plans, self._pinned = builder.holds_plans, False
+        simple = not (self.scratch_size or self.waits or self._holds_plans)
+        self.launch: Step = self.enqueue if simple else self._launch_with_care
+
+    def _launch_with_care(self, addresses: list[int], stream: int, scalars: Scalars) -> None:
+        size = self.scratch_size
+        if stream and streams.is_capturing(stream):
+            self._join_capture()
+            memory = scratch.for_capture(self.kind, self.device, size) if size else None
+        else:
+            memory = scratch.on_stream(self.kind, self.device, stream, size) if size else None
+        if memory is None:
+            self.enqueue(addresses, stream, scalars)
+        else:
+            with memory.lock:
+                self.enqueue([*addresses, memory.address], stream, scalars)
+
+    def _join_capture(self) -> None:
+        if self.waits:
+            raise UnsupportedError(f"a CUDA graph is being captured, but {self.waits}")
+        if self._holds_plans and not self._pinned:
+            self._pinned = True
+            self.device.captured.append(self)
+
+    def run(self, arrays: Sequence[Any], scalars: Scalars, stream: int) -> list[Any]:
+        """Launch on arrays that were checked. Returns the new arrays."""
+        results = [make(arrays[0]) for make in self.makers]
+        self.launch([*map(self.address, arrays), *map(self.address, results)], stream, scalars)
+        return results
+
+    def explain(self) -> str:
+        added = [f"Added step: {step}." for step in self.added] or ["No added steps."]
+        return "\n".join([*self.notes, *added, f"Scratch memory: {self.scratch_size:,} bytes."])
+
+
+def _in_order(steps: Sequence[Step]) -> Callable[[list[int], int, Scalars], object]:
+    if len(steps) == 1:
+        return steps[0]
+
+    def enqueue(addresses: list[int], stream: int, scalars: Scalars) -> None:
+        for step in steps:
+            step(addresses, stream, scalars)
+
+    return enqueue

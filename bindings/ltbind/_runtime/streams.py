@@ -1,0 +1,67 @@
+"""Streams, and the graphs that ltbind captures for itself."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from ltbind import _cuda
+from ltbind._runtime import native
+from ltbind._runtime.context import Device, capture_relaxed
+
+_LEGACY = 1  # another name of stream 0
+PER_THREAD = 2  # names a different stream in each thread
+_NON_BLOCKING = 1
+
+
+def parse(stream: Any) -> int:
+    """The handle of a torch or CuPy stream, of a `__cuda_stream__` object, or an int as it is."""
+    if hasattr(stream, "__cuda_stream__"):
+        found = stream.__cuda_stream__
+        stream = (found() if callable(found) else found)[1]
+    stream = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(stream, bool) or not hasattr(stream, "__index__"):
+        raise TypeError(
+            f"stream must be a torch or CuPy stream or an int, not {type(stream).__name__}"
+        )
+    handle = operator.index(stream)
+    # A handle is an address, and the driver follows it unchecked.
+    if handle < 0 or handle >> 64 or PER_THREAD < handle < 4096:
+        raise ValueError(f"stream={handle} is not the handle of a CUDA stream")
+    return 0 if handle == _LEGACY else handle
+
+
+def is_capturing(stream: int) -> bool:
+    if not stream:
+        return False  # the default stream cannot be captured
+    answer = _cuda.ffi.new("CUstreamCaptureStatus *")
+    if status := _cuda.raw.cuStreamIsCapturing(stream, answer):
+        native.DRIVER.check("cuStreamIsCapturing", status)
+    return bool(answer[0])
+
+
+class Stream:
+    """A stream of our own."""
+
+    def __init__(self, device: Device) -> None:
+        handle = self.handle = _cuda.stream_create(_NON_BLOCKING)
+        device.own(self, _cuda.library, lambda: _cuda.stream_destroy(handle))
+
+
+class Graph:
+    """What `launch(stream)` enqueues, recorded without running it."""
+
+    def __init__(self, device: Device, launch: Callable[[int], object]) -> None:
+        stream = Stream(device)
+        with capture_relaxed():
+            _cuda.stream_begin_capture(stream.handle, _cuda.StreamCaptureMode.RELAXED)
+            try:
+                launch(stream.handle)
+            except BaseException:
+                _cuda.graph_destroy(_cuda.stream_end_capture(stream.handle))
+                raise
+            graph = _cuda.stream_end_capture(stream.handle)
+            try:
+                handle = self.handle = _cuda.graph_instantiate_with_flags(graph, 0)
+            finally:
+                _cuda.graph_destroy(graph)
+        device.own(self, _cuda.library, lambda: _cuda.graph_exec_destroy(handle))

@@ -1,0 +1,1 @@
+"""2:4 weights and their products, through cuSPARSELt."""

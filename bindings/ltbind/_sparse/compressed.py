@@ -1,0 +1,108 @@
+"""A compressed weight as users hold it."""
+
+from typing import Any, NoReturn
+
+from ltbind import splt
+from ltbind._product.options import Options
+from ltbind._product.product import Factor, Product
+from ltbind._runtime import arrays, context, elementwise, planning
+from ltbind._runtime.builder import Builder
+from ltbind._runtime.dtypes import F32
+from ltbind._runtime.planning import Operation
+from ltbind._runtime.site import site_for
+from ltbind._runtime.views import View
+from ltbind._sparse.format import Format
+from ltbind._sparse.lower import lower
+
+_COLUMNS_AT_ONCE = 2048
+
+
+class CompressedWeight:
+    """A 2:4 weight in cuSPARSELt's private format, made by `compress`. It is not an array.
+
+    It belongs to the device and the library release that made it. To store or move it, use
+    `to_dense()`.
+    """
+
+    def __init__(self, data: Any, format_: Format) -> None:
+        self._data, self._format, self._state = data, format_, context.state
+        self._operand, self._version = arrays.describe("weight", data), splt.library.version
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._format.seen_shape
+
+    @property
+    def dtype(self) -> str:
+        """The name of the values' type, such as "float16"."""
+        return self._format.dtype.name
+
+    @property
+    def nbytes(self) -> int:
+        return View(*self._operand[:3]).size
+
+    @property
+    def device(self) -> int:
+        """The index of the GPU that holds it."""
+        return self._operand.device or 0
+
+    @property
+    def version(self) -> tuple[int, int, int]:
+        """The release of cuSPARSELt that compressed it."""
+        return self._version
+
+    @property
+    def T(self) -> "CompressedWeight":
+        """With the last two axes swapped. The data is shared."""
+        turned = self._format._replace(transposed=not self._format.transposed)
+        return CompressedWeight(self._checked_data(), turned)
+
+    mT = T
+
+    def to_dense(self) -> Any:
+        """The pruned weight, as an array of the kind that it came from."""
+        site = site_for(Operation(_plan_to_dense, self._format, ("weight",)))
+        return site.call([self._checked_data()])
+
+    def __repr__(self) -> str:
+        return f"<CompressedWeight {self.dtype}{list(self.shape)} on GPU {self.device}>"
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a CompressedWeight is not an array. Call to_dense() for one.")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a CompressedWeight cannot be pickled or copied, because its format is private to one "
+            "release of cuSPARSELt. Store to_dense(), and compress that again."
+        )
+
+    def _checked_data(self) -> Any:
+        if self._state is not context.state:
+            self._state.check("This CompressedWeight")
+        return self._data
+
+
+def _plan_to_dense(builder: Builder, format_: Format) -> None:
+    """The library cannot decompress, so multiply the identity matrix by the weight."""
+    dtype, (*batch, _, k) = format_.dtype, format_.shape
+    result = planning.output(builder, dtype, format_.seen_shape)
+    columns = result if format_.transposed else result.mT
+    if not result.size:
+        return
+    weight = format_._replace(transposed=False).factor(
+        "weight", builder.views["weight"], None, "tensor", True
+    )
+    options = Options(tf32=dtype is F32, tune=False)
+    identity = builder.scratch(dtype, (min(k, _COLUMNS_AT_ONCE), k))
+    start_of_temporaries = most = builder.scratch_size
+    for start in range(0, k, _COLUMNS_AT_ONCE):
+        count = min(_COLUMNS_AT_ONCE, k - start)
+        elementwise.fill(builder, identity)
+        diagonal = identity.narrow(1, start, count)._replace(shape=(count,), strides=(k + 1,))
+        elementwise.fill(builder, diagonal, dtype.one)
+        rows = Factor(identity.narrow(0, 0, count).broadcast((*batch, count, k)))
+        part = columns.narrow(-2, start, count)
+        lower(builder, Product(rows, weight, part, None, None, None, None, None, options))
+        builder.conclude()
+        most, builder.scratch_size = max(most, builder.scratch_size), start_of_temporaries
+    builder.scratch_size = most

@@ -1,0 +1,215 @@
+"""The step that calls `cusparseLtMatmul`, and the choice of its algorithm."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from ltbind import splt
+from ltbind._errors import StatusError
+from ltbind._generated import cusparselt_api
+from ltbind._loading import dotted
+from ltbind._product.options import Options
+from ltbind._runtime import native, scratch, tuner
+from ltbind._runtime.builder import Builder, Step
+from ltbind._runtime.context import Device
+from ltbind._runtime.dtypes import F32, I8, U8, DType
+from ltbind._runtime.scalars import BOTH, UNIT, Applies, Scalars, in_c, selected
+from ltbind._runtime.tuner import Config
+from ltbind._runtime.views import View, dense_strides
+from ltbind._sparse.library import Owner, Weight
+
+_KINDS = "ppaaaaaaapn"
+_FIELDS = ("config_id", "split_k", "split_k_mode", "split_k_buffers")
+
+
+class Arrays(NamedTuple):
+    """`d[m, n] = a[m, k] @ b.T`, row-major, with b compressed. `scale` is alpha for each column."""
+
+    a: View
+    b: View
+    d: View
+    c: View | None = None
+    bias: View | None = None
+    scale: View | None = None
+
+
+class Problem(NamedTuple):
+    m: int
+    n: int
+    k: int
+    a: DType
+    b: DType
+    d: DType
+    a_ld: int
+    d_ld: int
+    bias: DType | None
+    activation: str | None
+    scaled: bool
+    workspace_limit: int
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self._asdict().items() if value)
+
+
+class Gemm(Owner):
+    """A plan of the library. An empty `config` takes its default algorithm."""
+
+    def __init__(self, device: Device, problem: Problem, config: Config) -> None:
+        super().__init__(device)
+        self.problem = p = problem
+        self._bias = splt.ffi.new("uintptr_t *")
+        with self.lock:
+            handle, plain = self.handle, splt.Operation.NON_TRANSPOSE
+            result = self.transposed(p.d, p.m, p.n, p.d_ld)
+            # As for dense products, the library computes the transpose: d.T = b @ a.T.
+            self._desc = splt.matmul_descriptor_init(
+                *(handle, plain, plain, self.weight(p.b, p.n, p.k)),
+                *(self.transposed(p.a, p.m, p.k, p.a_ld), result, result),
+                splt.ComputeType.COMPUTE_32I if p.a is I8 else splt.ComputeType.COMPUTE_32F,
+            )
+            self.own(self._desc, splt.matmul_descriptor_destroy)
+            values = {f"ACTIVATION_{p.activation.upper()}": 1} if p.activation else {}
+            if p.bias:
+                values["BIAS_POINTER"] = 4096  # each launch sets the real one
+            if p.scaled:
+                values["ALPHA_VECTOR_SCALING"] = 1
+            for name, value in values.items():
+                splt.matmul_desc_set_attribute(
+                    handle, self._desc, splt.MatmulDescAttribute[name], value
+                )
+            self._selection = splt.matmul_alg_selection_init(
+                handle, self._desc, splt.MatmulAlg.DEFAULT
+            )
+            if splt.library.has("cusparseLtMatmulAlgSelectionDestroy"):
+                self.own(self._selection, splt.matmul_alg_selection_destroy)
+            self.ids = self._get("config_max_id")
+            if not 0 <= config.get("config_id", 0) < self.ids or config.keys() - set(_FIELDS):
+                raise ValueError(f"{config} is none of the {self.ids} algorithms of this product")
+            for field, value in config.items():
+                if value != self._get(field):
+                    attribute = splt.MatmulAlgAttribute[field.upper()]
+                    splt.matmul_alg_set_attribute(handle, self._selection, attribute, value)
+            plan = splt.matmul_plan_init(handle, self._desc, self._selection)
+            self._plan = self.own(plan, splt.matmul_plan_destroy)
+            self.workspace = splt.matmul_get_workspace(handle, plan)
+
+    @staticmethod
+    def if_right(device: Device, problem: Problem, config: Config) -> "Gemm | None":
+        with suppress(StatusError, ValueError):
+            gemm = Gemm(device, problem, config)
+            return gemm if gemm.workspace <= problem.workspace_limit else None
+        return None
+
+    @property
+    def config(self) -> Config:
+        with self.lock:
+            return {field: self._get(field) for field in _FIELDS}
+
+    def _get(self, field: str) -> int:
+        attribute = splt.MatmulAlgAttribute[field.upper()]
+        return int(splt.matmul_alg_get_attribute(self.handle, self._selection, attribute))
+
+    def step(
+        self,
+        arrays: Arrays,
+        workspace: View,
+        applies: Applies = BOTH,
+        name: str = "cusparseLtMatmul",
+    ) -> Step:
+        ffi, matmul = splt.ffi, native.by_address(splt.library, name, _KINDS)
+        a, b, d, c, bias, scale = arrays
+        c, bias_attribute = c or d, int(splt.MatmulDescAttribute.BIAS_POINTER)
+
+        def launch(at: list[int], stream: int, scalars: Scalars) -> None:
+            held = in_c(selected(scalars, applies), F32)
+            alpha, beta = (int(ffi.cast("uintptr_t", pointer)) for pointer in held)
+            handle, streams = self.handle._ptr, ffi.new("uintptr_t *", stream)
+            arguments = (
+                handle, self._plan._ptr, scale.address(at) if scale else alpha, b.address(at),
+                a.address(at), beta, c.address(at), d.address(at),
+                workspace.address(at) if workspace.size else 0, ffi.cast("void *", streams), 1,
+            )  # fmt: skip
+            with self.lock:
+                if bias and self._bias[0] != (address := bias.address(at)):
+                    splt.matmul_desc_set_attribute(self.handle, self._desc, bias_attribute, address)
+                    self._bias[0] = address
+                if status := matmul(*arguments):
+                    pointers = native.as_pointers(splt.library, _KINDS, arguments)
+                    cusparselt_api._calls.check(name, status, pointers)
+
+        return launch
+
+
+def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) -> Config:
+    """Race the default, the winner of the library's own search, and then every algorithm."""
+    p, device, deadline = problem, builder.device, time.monotonic() + budget_s
+
+    def array(dtype: DType, *shape: int) -> View:
+        return View(dtype, shape, dense_strides(shape))
+
+    weight, default = Weight(device, p.b, p.n, p.k), Gemm(device, p, {})
+    like = Arrays(
+        *(array(p.a, p.m, p.a_ld), array(U8, weight.size), result := array(p.d, p.m, p.d_ld)),
+        result if has_c else None,
+        p.bias and array(p.bias, p.n),
+        array(F32, p.n) if p.scaled else None,
+    )
+    extra = {"sparse": array(p.b, p.n, p.k), "buffer": array(U8, weight.buffer_size + 1)}
+    bench = tuner.Bench(builder, like._asdict() | extra, max(p.workspace_limit, default.workspace))
+    sparse, packed, buffer = map(bench.address, ("sparse", "b", "buffer"))
+    bench.prepare = lambda: weight.compress(sparse, packed, buffer, bench.stream)
+    arrays, workspace = Arrays._make(map(bench.views.get, Arrays._fields)), bench.views["workspace"]
+    race = tuner.Race[Gemm](bench, lambda gemm: gemm.step(arrays, workspace))
+
+    def candidates() -> Iterator[Gemm | None]:
+        yield default
+        searcher = Gemm(device, p, {})  # the search changes the plan that it is given
+        with suppress(StatusError):
+            search = searcher.step(arrays, workspace, name="cusparseLtMatmulSearch")
+            search(bench.addresses[0], bench.stream, UNIT)
+            yield Gemm.if_right(device, p, searcher.config)
+        for config_id in range(default.ids):
+            if time.monotonic() < deadline:
+                yield Gemm.if_right(device, p, {"config_id": config_id})
+
+    race.enter(filter(None, candidates()))
+    return race.winner(default).config
+
+
+def add_gemm(
+    builder: Builder, calls: list[Arrays], b_dtype: DType, options: Options, applies: Applies
+) -> None:
+    """Plan launches that differ in their addresses only. Raises StatusError if the library refuses."""
+    device, (a, _, d, c, bias, scale) = builder.device, calls[0]
+    limit = options.workspace_limit
+    limit = scratch.workspace_size(device) if limit is None else limit
+    (m, k), n = a.shape, d.shape[1]
+    problem = Problem(
+        *(m, n, k, a.dtype, b_dtype, d.dtype, a.strides[0], d.strides[0]),
+        *(bias and bias.dtype, options.activation, bool(scale), limit),
+    )
+    library, searched = f"cusparseLt {dotted(splt.library.version)}", options.tune is not False
+    plans, key = device.state.plans, (device, problem, searched)
+    gemm: Gemm | None = plans.get(key)
+    if gemm is None and searched:
+        like = problem._replace(m=tuner.bucket(m), a_ld=k, d_ld=n)
+        gemm = tuner.remembered(
+            *(builder, library, str(like)),
+            lambda config: Gemm.if_right(device, problem, config),
+            lambda: _search(builder, like, bool(c), options.budget_s),
+        )
+        searched = gemm is not None
+    gemm = gemm or Gemm(device, problem, {})
+    if not builder.provisional:
+        plans.add(key, gemm)
+    builder.holds_plans = True
+    workspace = builder.workspace(gemm.workspace)
+    for arrays in calls:
+        builder.add(gemm.step(arrays, workspace, applies))
+    config = " ".join(f"{field}={value}" for field, value in gemm.config.items())
+    builder.notes.append(
+        f"cuSPARSELt {dotted(splt.library.version)}: batch={len(calls)} {problem}\n"
+        f"Algorithm ({'searched' if searched else 'default'}): {config}, "
+        f"workspace {gemm.workspace:,} bytes."
+    )

@@ -1,0 +1,110 @@
+"""cuSPARSELt's handle, its rules for types and sizes, and descriptors that own themselves."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ltbind import splt
+from ltbind._errors import UnsupportedError
+from ltbind._loading import dotted
+from ltbind._runtime.context import Device
+from ltbind._runtime.dtypes import BF16, F16, F32, FP8, NARROW, DType, listed
+
+DTYPES = (F16, BF16, F32, *NARROW)
+ALIGNMENT = 16
+SIZE_LIMIT = (1 << 31) - 128
+
+
+def dense_multiple(dtype: DType) -> int:
+    return 16 // dtype.size
+
+
+def sparse_multiple(dtype: DType) -> int:
+    return 32 // dtype.size
+
+
+def pattern(dtype: DType) -> tuple[int, int]:
+    """How many elements of a group may be non-zero, and the group's size."""
+    return (1, 2) if dtype is F32 else (2, 4)
+
+
+def check_dtype(device: Device, dtype: DType) -> None:
+    if dtype not in DTYPES:
+        raise TypeError(f"a sparse weight cannot be {dtype}. Supported: {listed(DTYPES)}.")
+    needed = (9, 0) if dtype in FP8 else (8, 0)
+    if device.capability < needed:
+        raise UnsupportedError(
+            "sparse {} needs compute capability {}.{}, and this GPU has {}.{}. "
+            "Use a dense weight.".format(dtype, *needed, *device.capability)
+        )
+
+
+def check_can_multiply(device: Device, dtype: DType) -> None:
+    if dtype is F32 and device.capability == (9, 0) and splt.library.version < (0, 10):
+        raise UnsupportedError(
+            f"cuSPARSELt {dotted(splt.library.version)} hangs when it plans a float32 product on "
+            "compute capability 9.0. Install cuSPARSELt 0.10 or later, or use a 16-bit weight."
+        )
+
+
+class Owner:
+    """A base for objects that own descriptors of cuSPARSELt.
+
+    A device has one handle, and every call that uses it holds `lock`.
+    """
+
+    def __init__(self, device: Device) -> None:
+        def create() -> tuple[Any, threading.RLock]:
+            handle = splt.init()
+            device.own(device, splt.library, lambda: splt.destroy(handle))
+            return handle, threading.RLock()
+
+        self.device = device
+        self.handle, self.lock = device.once("cuSPARSELt", create)
+        self._owned = owned = list[tuple[Callable[[Any], None], Any]]()
+        device.own(self, splt.library, lambda: [destroy(x) for destroy, x in reversed(owned)])
+
+    def own(self, descriptor: Any, destroy: Callable[[Any], None]) -> Any:
+        self._owned.append((destroy, descriptor))
+        return descriptor
+
+    def weight(self, dtype: DType, rows: int, k: int) -> Any:
+        descriptor = splt.structured_descriptor_init(
+            *(self.handle, rows, k, k, ALIGNMENT, dtype.code),
+            *(splt.Order.ROW, splt.Sparsity.SPARSITY_50_PERCENT),
+        )
+        return self.own(descriptor, splt.mat_descriptor_destroy)
+
+    def transposed(self, dtype: DType, rows: int, columns: int, ld: int) -> Any:
+        """A row-major matrix, described as its transpose, which is column-major."""
+        descriptor = splt.dense_descriptor_init(
+            self.handle, columns, rows, ld, ALIGNMENT, dtype.code, splt.Order.COL
+        )
+        return self.own(descriptor, splt.mat_descriptor_destroy)
+
+
+class Weight(Owner):
+    """The calls on one dense `[rows, k]` weight whose sizes are padded."""
+
+    def __init__(self, device: Device, dtype: DType, rows: int, k: int) -> None:
+        super().__init__(device)
+        if max(rows, k) > SIZE_LIMIT or rows * k > SIZE_LIMIT:
+            raise UnsupportedError(
+                f"cuSPARSELt takes weights of fewer than 2^31 elements, not {rows} by {k}. Split it."
+            )
+        with self.lock:
+            self._own = (self.handle, self.weight(dtype, rows, k), 1, splt.Operation.NON_TRANSPOSE)
+            self.size, self.buffer_size = splt.sp_mma_compressed_size2(*self._own[:2])
+
+    def prune(self, source: int, target: int, method: str, stream: int) -> None:
+        with self.lock:
+            algorithm = splt.PruneAlg[f"SPMMA_{method.upper()}"]
+            splt.sp_mma_prune2(*self._own, source, target, algorithm, stream)
+
+    def check(self, source: int, verdict: int, stream: int) -> None:
+        with self.lock:
+            splt.sp_mma_prune_check2(*self._own, source, verdict, stream)
+
+    def compress(self, source: int, target: int, buffer: int, stream: int) -> None:
+        with self.lock:
+            splt.sp_mma_compress2(*self._own, source, target, buffer, stream)

@@ -1,0 +1,96 @@
+"""From a product with a compressed b to steps."""
+
+import numpy as np
+
+from ltbind import splt
+from ltbind._errors import StatusError, UnsupportedError
+from ltbind._product.layout import Fitter, Needs
+from ltbind._product.product import Product, flatten, shares_b
+from ltbind._product.rules import Platform, first
+from ltbind._runtime import elementwise
+from ltbind._runtime.builder import Builder
+from ltbind._runtime.dtypes import F32
+from ltbind._runtime.scalars import BOTH, NEITHER
+from ltbind._runtime.views import View
+from ltbind._sparse import library, rules
+from ltbind._sparse.gemm import Arrays, add_gemm
+
+
+def lower(builder: Builder, product: Product) -> None:
+    platform = Platform(builder.device.capability, splt.library.version)
+    if reason := first(rules.REFUSED, product, platform):
+        raise UnsupportedError("{}. {}.".format(*reason))
+    p = flatten(builder, product, fold=shares_b(product), keep_b=True)
+    finish = first(rules.FINISH, p, platform)
+    refused = ("cuSPARSELt has no algorithm with this epilogue", "Drop the epilogue")
+    for route in dict.fromkeys((finish, finish or refused)):
+        try:
+            with builder.attempt():
+                return _route(builder, p, route)
+        except StatusError as error:
+            if error.status not in (splt.Status.NOT_SUPPORTED, splt.Status.INVALID_VALUE):
+                raise
+            refusal = error
+    raise UnsupportedError(
+        f"cuSPARSELt refuses {p.dtype}[{p.m}, {p.k}] by a sparse {p.b.values.dtype}[{p.n}, {p.k}] "
+        f"on the {builder.device.name} ({refusal}). Use the dense weight, from to_dense()."
+    ) from refusal
+
+
+def _route(builder: Builder, p: Product, finish: tuple[str, str] | None) -> None:
+    if finish:
+        builder.extra("apply the epilogue with a kernel", *finish)
+    multiple = library.sparse_multiple(p.dtype)
+    multiples = (library.dense_multiple(p.dtype), multiple, multiple)
+    fit = Fitter(builder, p, Needs("cuSPARSELt", multiples, library.ALIGNMENT, (True, True)))
+    a, b_dtype = fit.a(), p.b.values.dtype
+    if finish:
+        sums = fit.sums(rules.sums_dtype(p))
+        early = sums.dtype.size == 2  # apply alpha before the sums are rounded
+        calls = _calls(p, Arrays(a, p.b.values, sums))
+        add_gemm(builder, calls, b_dtype, p.options._replace(activation=None), (early, False))
+        p.finish(builder, sums, applies=(not early, True))
+        return
+    d, c = fit.d(), p.c and fit.c(p.c)
+    if c and c.strides[1] != d.strides[1]:
+        why = "cuSPARSELt needs one leading dimension for c and the result"
+        builder.extra("copy c into the result", why, "Give c the strides of out")
+        elementwise.copy(builder, d, c)
+        c = d
+    bias = p.bias and fit.bias(p.bias, rules.bias_dtype(p), library.ALIGNMENT)
+    scale = _column_scale(builder, p, fit.n) if p.is_scaled else None
+    calls = _calls(p, Arrays(a, p.b.values, d, c, bias, scale))
+    add_gemm(builder, calls, b_dtype, p.options, NEITHER if scale else BOTH)
+
+
+def _column_scale(builder: Builder, p: Product, n: int) -> View:
+    """alpha and both scales as one factor for each column."""
+    builder.extra(
+        "multiply alpha and the scales into a vector",
+        "cuSPARSELt takes scales from device memory only in that form",
+        "Fold the scales into alpha",
+    )
+    vector = builder.scratch(F32, (n,))
+    if n != p.n:
+        elementwise.fill(builder, vector)
+    scales = [scale for scale in (p.a.scale, p.b.scale) if scale]
+    target = vector.corner((p.n,)).regroup((1, p.n, 1))
+    elementwise.finish(builder, target, elementwise.Finish(*scales), applies=(True, False))
+    return vector
+
+
+def _calls(p: Product, arrays: Arrays) -> list[Arrays]:
+    """One launch for each batch."""
+    b, calls = arrays.b, []
+    indices = np.ndindex(*b.shape[:-2]) if p.batch > 1 else [()]
+    for batch, index in enumerate(indices):
+        weight = b
+        for axis, position in enumerate(index):
+            weight = weight.narrow(axis, position, 1)
+        a, d, c = (view and _matrix(view, batch) for view in (arrays.a, arrays.d, arrays.c))
+        calls.append(Arrays._make((a, weight, d, c, arrays.bias, arrays.scale)))
+    return calls
+
+
+def _matrix(view: View, batch: int) -> View:
+    return view.narrow(0, batch, 1)._replace(shape=view.shape[1:], strides=view.strides[1:])

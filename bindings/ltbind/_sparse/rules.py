@@ -1,0 +1,102 @@
+"""What cuSPARSELt can do by itself. Where these tables miss a case, its refusal decides."""
+
+from ltbind._product.product import Product
+from ltbind._product.rules import ROW_BIAS, SCALED_C, Rule
+from ltbind._runtime.dtypes import BF16, F16, F32, FP8, I8, I32, DType
+from ltbind._sparse.library import SIZE_LIMIT
+
+
+def result_dtypes(p: Product) -> tuple[DType, ...]:
+    if p.dtype is I8:
+        return (I32, F16, BF16)
+    return (F16, BF16, F32) if p.dtype in FP8 else (p.dtype,)
+
+
+def sums_dtype(p: Product) -> DType:
+    return p.dtype if p.dtype.size == 2 else p.accumulator
+
+
+def bias_dtype(p: Product) -> DType:
+    return F32 if p.d.dtype is I32 else p.d.dtype
+
+
+REFUSED = (
+    Rule(
+        lambda p, _: p.options.batch_invariant,
+        "batch_invariant=True cannot be promised for a sparse weight",
+        "Use the dense weight, from to_dense()",
+    ),
+    Rule(
+        lambda p, _: p.options.fast_accum,
+        "cuSPARSELt has no choice of accumulation",
+        "Drop fast_accum",
+    ),
+    Rule(
+        lambda p, _: p.has_blocks,
+        "cuSPARSELt has no block scales {p.modes}",
+        "Use tensor or vector scales",
+    ),
+    Rule(
+        lambda p, _: p.dtype is F32 and not p.options.tf32,
+        "cuSPARSELt multiplies float32 in TF32 only",
+        "Accept that with precision='tf32'",
+    ),
+    Rule(
+        lambda p, _: p.dtype.size == 2 and (p.is_scaled or not p.dtype.holds(p.d.dtype)),
+        "cuSPARSELt rounds the sums of {p.dtype} operands to {p.dtype}, which is too early for "
+        "operand scales or for a result of another type",
+        "Drop the scales and out_dtype",
+    ),
+    Rule(
+        lambda p, _: p.batch * p.m * max(p.n, p.k) > SIZE_LIMIT,
+        "cuSPARSELt takes matrices of fewer than 2^31 elements, and this product has "
+        "{p.batch} of m={p.m}, n={p.n} and k={p.k}",
+        "Split the rows",
+    ),
+)
+
+# The library gives plain sums, and a kernel of ours applies the epilogue.
+FINISH = (
+    Rule(
+        lambda p, _: p.d.dtype not in result_dtypes(p),
+        "cuSPARSELt has no product from {p.dtype} to {p.d.dtype} that rounds as ours do",
+        "Drop out_dtype",
+    ),
+    Rule(
+        lambda p, _: p.a.mode == "vector",
+        "cuSPARSELt has no scale for each row of the dense operand",
+        "Use a tensor scale for it",
+    ),
+    Rule(
+        lambda p, _: p.is_scaled and (p.c or p.batch > 1),
+        "cuSPARSELt takes scales for one matrix without c only",
+        "Drop the scales",
+    ),
+    SCALED_C,
+    Rule(
+        lambda p, _: p.scale_d or p.amax,
+        "cuSPARSELt has no output scale and no amax",
+        "Fold scales.d into alpha, and drop amax",
+    ),
+    Rule(
+        lambda p, _: p.c and p.c.dtype is not p.d.dtype,
+        "cuSPARSELt adds no {p.c.dtype} c to a {p.d.dtype} result",
+        "Pass c in the result's dtype",
+    ),
+    Rule(
+        lambda p, _: p.d.dtype is I32 and (p.c or p.bias or p.options.activation),
+        "cuSPARSELt's epilogue for int32 results works in float32, which is not exact",
+        "Drop c, the bias and the activation",
+    ),
+    ROW_BIAS,
+    Rule(
+        lambda p, _: p.bias and not bias_dtype(p).holds(p.bias.dtype),
+        "cuSPARSELt would round a {p.bias.dtype} bias to {p.d.dtype} before adding it",
+        "Pass the bias in the result's dtype",
+    ),
+    Rule(
+        lambda p, _: p.options.activation == "gelu",
+        "cuSPARSELt has no GELU from {p.dtype} to {p.d.dtype}",
+        "Drop the activation",
+    ),
+)

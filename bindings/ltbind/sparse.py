@@ -1,0 +1,51 @@
+"""2:4 sparse weights: at most two non-zeros in each group of four along the last axis.
+
+For float32 the pattern is 1:2. Multiply with `ltbind.matmul(x, w.T)` or `ltbind.Linear(w)`.
+"""
+
+from typing import Any, TypeVar
+
+from ltbind._runtime import arguments as _arguments
+from ltbind._runtime import arrays as _arrays
+from ltbind._runtime.planning import Operation as _Operation
+from ltbind._runtime.site import site_for as _site_for
+from ltbind._sparse import weights as _weights
+from ltbind._sparse.compressed import CompressedWeight
+from ltbind._sparse.format import Format as _Format
+
+__all__ = ["CompressedWeight", "check", "compress", "prune"]
+
+_Array = TypeVar("_Array")
+
+
+def prune(weight: _Array, *, method: str = "strip") -> _Array:
+    """A copy of `weight[..., n, k]` with the smallest values set to zero.
+
+    "strip" keeps the two largest of each four. "tile" keeps eight of each 4x4 tile, so that the
+    transpose has the pattern too.
+    """
+    method = _arguments.choice("method", method, ("strip", "tile"))
+    pruned: _Array = _site_for(_Operation(_weights.plan_prune, method, ("weight",))).call([weight])
+    return pruned
+
+
+def check(weight: Any) -> bool:
+    """Whether `weight[..., n, k]` has the pattern. This waits for the GPU."""
+    try:
+        _site_for(_Operation(_weights.plan_check, False, ("weight",))).call([weight])
+    except _weights.PatternError:
+        return False
+    return True
+
+
+def compress(weight: Any) -> CompressedWeight:
+    """Compress a pruned `weight[..., n, k]`, for products with any number of rows.
+
+    The pattern is checked first, which waits for the GPU. A ValueError names where it is broken.
+    """
+    try:
+        data = _site_for(_Operation(_weights.plan_check, True, ("weight",))).keep([weight])
+    except _weights.PatternError as error:
+        raise ValueError(str(error)) from None
+    dtype, shape = _arrays.describe("weight", weight)[:2]
+    return CompressedWeight(data, _Format(dtype, shape, transposed=False))

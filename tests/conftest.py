@@ -1,0 +1,87 @@
+"""One suite, two targets: the emulator by default, and a real GPU with `pytest --gpu`."""
+
+import gc
+
+import hypothesis
+import pytest
+from targets import KINDS, Target
+
+import ltbind.testing
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run on a real GPU; its tests may not skip")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs only with --gpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not item.config.getoption("--gpu"):
+        pytest.skip("needs --gpu")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    on_gpu = item.get_closest_marker("gpu") or {"gpu", "each_kind"} & set(item.fixturenames)
+    if report.skipped and on_gpu and item.config.getoption("--gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped despite --gpu: {report.longrepr}"
+    return report
+
+
+def pytest_generate_tests(metafunc):
+    if "each_kind" in metafunc.fixturenames:
+        real = metafunc.config.getoption("--gpu")
+        metafunc.parametrize("each_kind", KINDS[real], indirect=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_tuning_store(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LTBIND_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("LTBIND_TUNING_STORE", raising=False)
+        yield
+
+
+def _emulated(kind):
+    with ltbind.testing.emulate() as emulation:
+        yield Target(kind, emulation)
+    if emulation.live:
+        gc.collect()
+    assert not emulation.live, "native objects were leaked"
+
+
+def _target(config, kind):
+    if config.getoption("--gpu"):
+        yield Target(kind, None)
+    else:
+        yield from _emulated(kind)
+
+
+@pytest.fixture
+def gpu(request):
+    """The target with one kind of array: torch on a GPU, NumPy in the emulator."""
+    yield from _target(request.config, KINDS[request.config.getoption("--gpu")][0])
+
+
+@pytest.fixture
+def each_kind(request):
+    """The target, once for each kind of array."""
+    yield from _target(request.config, request.param)
+
+
+@pytest.fixture
+def emulated():
+    """The emulator even with --gpu, for tests that count calls or inject failures."""
+    yield from _emulated("numpy")

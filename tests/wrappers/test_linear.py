@@ -1,0 +1,109 @@
+"""`Linear`."""
+
+import numpy as np
+import pytest
+from reference import MODES, assert_close, dequantized, draw, product, pruned, wide
+from targets import BF16, E4M3
+
+import ltbind
+
+F16, I8 = np.dtype("f2"), np.dtype("i1")
+
+
+@pytest.mark.parametrize("shape", [(32, 64), (50, 100)], ids=str)
+@pytest.mark.parametrize("form", ["dense", "transposed", "sparse"])
+def test_any_leading_shape(each_kind, random, form, shape):
+    w, bias = pruned(draw(random, shape, F16)), draw(random, shape[0], F16)
+    given = each_kind.put(w.T.copy().T if form == "transposed" else w)
+    if form == "sparse":
+        given = ltbind.sparse.compress(given)
+    layer = ltbind.Linear(given, each_kind.put(bias), activation="ReLU", tune=False)
+    for leading in ((), (0,), (1,), (3,), (2, 0), (2, 3, 5)):
+        x = draw(random, (*leading, shape[1]), F16)
+        expected = product(x, w.T, bias=bias, activation="relu")
+        assert_close(each_kind.get(layer(each_kind.put(x))), expected)
+        out = each_kind.poisoned(expected.shape, F16)
+        assert layer(each_kind.put(x), out=out) is out
+        assert_close(each_kind.get(out), expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [E4M3, I8], ids=str)
+def test_quantises_weight_once_and_input_each_time(each_kind, random, dtype, mode):
+    w, bias = draw(random, (130, 200), F16), draw(random, 130, F16)
+    layer = ltbind.Linear(
+        each_kind.put(w), each_kind.put(bias), input_dtype=dtype, weight_mode=mode, input_mode=mode
+    )
+
+    def rounded(x):
+        values, scale = ltbind.quantize(each_kind.put(x), dtype, mode=mode)
+        return dequantized(each_kind.get(values), each_kind.get(scale), mode)
+
+    for leading in ((0,), (1,), (17,), (2, 3)):
+        x = draw(random, (*leading, 200), F16)
+        result = each_kind.get(layer(each_kind.put(x)))
+        assert result.dtype == F16
+        assert_close(result, product(rounded(x), rounded(w).T, bias=bias), dtype)
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("dtype", [E4M3, I8], ids=str)
+def test_bias_and_scales_change_without_a_new_layer(gpu, random, dtype, compressed):
+    w, x = pruned(draw(random, (50, 64), dtype)), draw(random, (3, 64), dtype)
+    weight = ltbind.sparse.compress(gpu.put(w)) if compressed else gpu.put(w)
+    bias, scale = gpu.put(np.zeros(50, BF16)), gpu.put(np.ones(50, "f4"))
+    layer = ltbind.Linear(weight, bias, weight_scale=scale, weight_mode="vector", tune=False)
+    for in_place in (True, False):
+        new_bias, new_scale = draw(random, 50, BF16), random.uniform(1, 2, 50).astype("f4") / 64
+        if in_place:
+            gpu.write(bias, new_bias), gpu.write(scale, new_scale)
+        else:
+            layer.bias, layer.weight_scale = gpu.put(new_bias), gpu.put(new_scale)
+        result = layer(gpu.put(x), input_scale=gpu.put(np.float32(0.125)))
+        expected = product(wide(x) / 8, wide(w).T * new_scale, bias=new_bias)
+        assert_close(gpu.get(result), expected, dtype)
+
+
+def test_an_odd_weight_is_padded_once(gpu, random):
+    w, x = draw(random, (4099, 256), F16), draw(random, (16, 256), F16)
+    layer = ltbind.Linear(gpu.put(w))
+    explained = layer.explain(gpu.put(x))
+    assert "n=4104" in explained and "copy weight" not in explained
+    assert_close(gpu.get(layer(gpu.put(x))), product(x, w.T))
+
+
+@pytest.mark.parametrize("tune", [None, True])
+@pytest.mark.parametrize("dtype", [F16, BF16, E4M3, I8], ids=str)
+def test_batch_invariant_rows_keep_their_bits(gpu, random, dtype, tune):
+    w, x = draw(random, (64, 4096), dtype), draw(random, (130, 4096), dtype)
+    layer = ltbind.Linear(gpu.put(w), batch_invariant=True, tune=tune)
+    whole = gpu.get(layer(gpu.put(x)))
+    assert_close(whole, product(x, w.T), dtype)
+    for rows in (slice(0, 1), slice(129, 130), slice(5, 12), slice(3, 130, 2)):
+        assert gpu.get(layer(gpu.put(x[rows]))).tobytes() == whole[rows].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"bias": np.ones(3, F16)}, ValueError, r"needs \(4,\)"),
+        ({"weight_mode": "vector"}, ValueError, "needs a weight_scale"),
+        ({"input_mode": "vector"}, ValueError, "needs an FP8 or int8"),
+        ({"input_dtype": "float32"}, TypeError, "not the weight's float16"),
+        ({"weight_scale": np.ones(4, "f4")}, ValueError, "never guessed"),
+    ],
+)
+def test_bad_options_are_refused_at_once(gpu, options, error, message):
+    arrays = {name: gpu.put(x) for name, x in options.items() if isinstance(x, np.ndarray)}
+    with pytest.raises(error, match=message):
+        ltbind.Linear(gpu.put(np.ones((4, 8), F16)), **options | arrays)
+
+
+def test_bad_inputs_are_refused(gpu):
+    weight, x = gpu.put(np.ones((4, 8), F16)), gpu.put(np.ones((2, 8), F16))
+    with pytest.raises(ValueError, match=r"needs \[\.\.\., 8\]"):
+        ltbind.Linear(weight)(x.T)
+    with pytest.raises(TypeError, match="x has dtype float32 but weight has float16"):
+        ltbind.Linear(weight)(gpu.put(np.ones((2, 8), "f4")))
+    with pytest.raises(ltbind.UnsupportedError, match="depends on other rows"):
+        ltbind.Linear(weight, input_dtype="e4m3", batch_invariant=True)(x)

@@ -1,0 +1,194 @@
+"""What only a real GPU and real array libraries can show."""
+
+import gc
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from reference import assert_close, draw, product, pruned
+from targets import E4M3, Target
+
+import ltbind
+from ltbind._runtime import context
+
+pytestmark = pytest.mark.gpu
+F16 = np.dtype("f2")
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def calls(gpu, random):
+    """An input, and calls on it with their references. All but the first need scratch memory."""
+    x = gpu.put(draw(random, (3, 4096), F16))
+    w, bias = pruned(draw(random, (50, 4096), F16)), draw(random, 50, F16)
+    dense, given_bias = gpu.put(w), gpu.put(bias)
+    sparse = ltbind.sparse.compress(dense)
+    bound = ltbind.MatmulPlan(x, sparse.T, bias=given_bias, tune=False).bind(
+        x, sparse.T, bias=given_bias
+    )
+    bound(), bound(), bound()
+    return x, lambda values: product(values, w.T, bias=bias), [
+        lambda: ltbind.matmul(x, dense.T, bias=given_bias),
+        lambda: ltbind.matmul(x, dense.T, bias=given_bias, tune=True),
+        lambda: ltbind.matmul(x, sparse.T, bias=given_bias),
+        bound,
+    ]  # fmt: skip
+
+
+def test_torch_graph_outlives_plans_threads_and_other_graphs(gpu, torch, random):
+    x, expected, functions = calls(gpu, random)
+    graphs, results = [torch.cuda.CUDAGraph() for _ in range(2)], []
+
+    def capture(graph):
+        with torch.cuda.graph(graph):
+            results[:] = [function() for function in functions]
+
+    for graph in graphs:
+        (thread := threading.Thread(target=capture, args=(graph,))).start()
+        thread.join()
+    assert len(results) == len(functions)
+    del graphs[0]
+    context.state.plans.clear()
+    context.state.device().lanes.clear()
+    gc.collect()
+    torch.cuda.empty_cache()
+    churn = [torch.full((1 << size,), torch.nan, device="cuda") for size in range(8, 24)]
+    gpu.write(x, values := draw(random, (3, 4096), F16))
+    graphs[0].replay()
+    for result in results:
+        assert_close(gpu.get(result), expected(values))
+    assert all(block.isnan().all() for block in churn)
+
+
+def test_cupy_graph_keeps_its_scratch(random):
+    import cupy
+
+    gpu = Target("cupy", None)
+    x, expected, functions = calls(gpu, random)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream() as stream:
+        stream.begin_capture()
+        results = [function() for function in functions]
+        graph = stream.end_capture()
+        churn = [cupy.full(1 << size, 7, "u1") for size in range(8, 24) for _ in range(3)]
+        gpu.write(x, values := draw(random, (3, 4096), F16))
+        graph.launch()
+        for result in results:
+            assert_close(gpu.get(result), expected(values))
+        assert all((block == 7).all() for block in churn)
+
+
+def test_waiting_is_refused_during_capture(gpu, torch):
+    weight = torch.zeros(16, 16, dtype=torch.half, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        weight += 0
+        with pytest.raises(ltbind.UnsupportedError, match="before the capture"):
+            ltbind.sparse.compress(weight)
+
+
+@pytest.mark.parametrize("how", ["current", "torch", "cupy", "int"])
+def test_work_is_ordered_on_the_stream(torch, how):
+    import cupy
+
+    stream = torch.cuda.Stream()
+    a, out = (torch.zeros(64, 64, device="cuda") for _ in range(2))
+    named = {
+        "torch": stream,
+        "int": stream.cuda_stream,
+        "cupy": cupy.cuda.Stream.from_external(stream),
+    }
+    plan = ltbind.MatmulPlan(a, a, stream=named.get(how))
+    run = plan.bind(a, a, out=out)
+    for turn in range(1, 6):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(5_000_000)
+            a.fill_(turn)
+        with torch.cuda.stream(stream if how == "current" else None):
+            results = plan(a, a), run()
+        stream.synchronize()
+        assert all((result == 64 * turn**2).all() for result in results)
+
+
+def test_cupy_arrays_on_a_given_stream(torch):
+    import cupy
+
+    stream, a = torch.cuda.Stream(), cupy.ones((8, 8), "f4")
+    torch.cuda.synchronize()
+    result = ltbind.matmul(a[::-1], a, stream=stream)
+    stream.synchronize()
+    assert (result == 8).all()
+
+
+def test_torch_parameters_and_lazy_signs(gpu, torch, random):
+    a = draw(random, (8, 8), "c8")
+    x = torch.nn.Parameter(gpu.put(a))
+    for view, values in ((x, a), (x.mH, a.conj().T), (x.conj().imag, -a.imag), (x.imag, a.imag)):
+        result = ltbind.matmul(view, view)
+        assert type(result) is torch.Tensor and not result.requires_grad
+        assert_close(gpu.get(result), product(values, values))
+    with pytest.raises(ValueError, match=r"Pass b\.cuda\(\)"):
+        ltbind.matmul(x, x.cpu())
+    with pytest.raises(TypeError, match="sparse or nested"):
+        ltbind.matmul(x, x.detach().to_sparse())
+
+
+def test_jax(random, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+    import jax.numpy as jnp
+
+    for dtype in (F16, E4M3):
+        a, b = draw(random, (5, 32), dtype), draw(random, (32, 7), dtype)
+        results = [ltbind.matmul(jnp.asarray(a), jnp.asarray(b), alpha=i) for i in (1, 2)]
+        for alpha, result in enumerate(results, 1):
+            assert isinstance(result, jax.Array)
+            assert_close(np.asarray(result), product(a, b, alpha=alpha), dtype)
+    with pytest.raises(ValueError, match="immutable"):
+        ltbind.matmul(jnp.ones((2, 2)), jnp.ones((2, 2)), out=jnp.ones((2, 2)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8", "float32"])
+def test_operands_past_two_to_the_31_elements(torch, dtype):
+    dtype, rows = getattr(torch, dtype), (1 << 19) + 16
+    a = torch.zeros(rows, 4096, dtype=dtype, device="cuda")
+    a[:, -2] = torch.arange(rows, device="cuda") % 101
+    b = torch.ones(16, 4096, dtype=dtype, device="cuda")
+    for x, w in ((a, b), (a[:, 1:], b[:, 1:]), (a[:, ::2], b[:, ::2]), (a[:: 1 << 18], b)):
+        assert (ltbind.matmul(x, w.T) == x[:, -1 if x.shape[1] == 2048 else -2, None]).all()
+    result = ltbind.matmul(a[:, -16:], torch.ones(4096, 16, dtype=dtype, device="cuda").T)
+    assert (result.amin(1) == a[:, -2]).all() and (result.amax(1) == a[:, -2]).all()
+
+
+def test_out_of_memory_is_torchs_error_and_passes(torch):
+    a = torch.ones(1 << 19, 8, device="cuda")
+    with pytest.raises(torch.OutOfMemoryError):
+        ltbind.matmul(a, a.T)
+    assert (ltbind.matmul(a[:8], a[:8].T) == 8).all()
+
+
+def test_fork():
+    code = """if True:
+        import os, numpy, ltbind
+        a = numpy.ones((8, 8), "f4")
+        def in_child():
+            if os.fork() == 0:
+                try:
+                    print(ltbind.matmul(a, a)[0, 0], flush=True)
+                except ltbind.Error as error:
+                    print("spawn" in str(error), flush=True)
+                raise SystemExit
+            assert os.wait()[1] == 0
+        ltbind.probe()
+        in_child()
+        plan = ltbind.MatmulPlan(a, a)
+        in_child()
+        print(plan(a, a)[0, 0])
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout) == (0, "8.0\nTrue\n8.0\n"), done.stderr
