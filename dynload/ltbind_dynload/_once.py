@@ -1,7 +1,7 @@
 """Values that are computed once, however many threads ask for them."""
 
 import os
-import threading
+from _thread import RLock  # what `threading` offers, without the time to import it
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
@@ -10,7 +10,7 @@ V = TypeVar("V")
 
 # One lock serves every table, so there is no lock order to get wrong. It is re-entrant because
 # resolving a symbol opens its library, and because the garbage collector can run a finalizer.
-lock = threading.RLock()
+lock = RLock()
 
 if hasattr(os, "register_at_fork"):
     # A fork waits for a load in progress: the child inherits neither a held lock nor half a load.

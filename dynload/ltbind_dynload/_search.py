@@ -3,10 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    import ctypes
+from typing import Any, NamedTuple
 
 _PROCESS = "this process"
 _TOOLKIT_FOLDERS = (("CONDA_PREFIX", "lib"), ("CUDA_PATH", "lib64"), ("CUDA_HOME", "lib64"))
@@ -30,7 +27,8 @@ class Spec(NamedTuple):
 class Found(NamedTuple):
     """An open library. It is never closed."""
 
-    library: "ctypes.CDLL"
+    library: Any
+    """A `ctypes.CDLL`; naming the type would slow the import down."""
     path: str
     via: str
     """The step of the search that found it."""
