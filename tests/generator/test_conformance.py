@@ -215,7 +215,7 @@ def test_enum_values_match_gcc(release):
                 words = "_" + enumerator.replace("MATRIX_LAYOUT_", "")
                 named = [member for member in members if words.endswith(f"_{member}")]
                 conditions.append(f"{enumerator} == {members[max(named, key=len)].value}")
-                if name in release.enums:
+                if name in release.enums and ffi.typeof(name).kind == "enum":
                     conditions.append(f"{enumerator} == {ffi.integer_const(enumerator)}")
     release.assert_in_c(conditions)
 

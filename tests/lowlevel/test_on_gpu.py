@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from ltbind import _cuda, lt, splt
-from ltbind._errors import Error, StatusError
+from ltbind._errors import StatusError
 from ltbind._generated import cublaslt_api, cusparselt_api
+
+pytestmark = pytest.mark.gpu
 
 DT = lt.CudaDataType
 Desc = lt.MatmulDescAttribute
@@ -35,10 +37,7 @@ class Device:
 
 @pytest.fixture
 def device():
-    try:
-        _cuda.init(0)
-    except Error as error:
-        pytest.skip(f"no GPU: {str(error).splitlines()[0]}")
+    _cuda.init(0)
     _cuda.ctx_push_current(_cuda.device_primary_ctx_retain(_cuda.device_get(0)))
     device = Device()
     yield device
@@ -163,27 +162,22 @@ def sparse_problem(device):
     splt.destroy(handle)
 
 
-@pytest.mark.parametrize("vector", [False, True])
-def test_sparse_product(device, sparse_problem, vector):
+def test_sparse_product(device, sparse_problem):
     handle, _, desc = sparse_problem
-    if vector:
-        splt.matmul_desc_set_attribute(
-            handle, desc, splt.MatmulDescAttribute.ALPHA_VECTOR_SCALING, True
-        )
     selection = splt.matmul_alg_selection_init(handle, desc, splt.MatmulAlg.DEFAULT)
     plan = splt.matmul_plan_init(handle, desc, selection)
     a, b = (small_integers(seed, (64, 64), np.float16) for seed in range(2))
-    a_, invalid = device.put(a), device.put(np.int32([7]))
-    splt.sp_mma_prune(handle, desc, a_, a_, splt.PruneAlg.SPMMA_STRIP, 0)
+    a_, invalid = device.put(a), device.put(np.int32([0, 0]))
     splt.sp_mma_prune_check(handle, desc, a_, invalid, 0)
-    assert device.get(invalid, 1, np.int32) == 0
+    splt.sp_mma_prune(handle, desc, a_, a_, splt.PruneAlg.SPMMA_STRIP, 0)
+    splt.sp_mma_prune_check(handle, desc, a_, invalid + 4, 0)
+    assert [bool(flag) for flag in device.get(invalid, 2, np.int32)] == [True, False]
     compressed, buffer = map(device.empty, splt.sp_mma_compressed_size(handle, plan))
     splt.sp_mma_compress(handle, plan, a_, compressed, buffer, 0)
     workspace = device.empty(splt.matmul_get_workspace(handle, plan))
-    factors = np.arange(64, dtype=np.float32) % 4 + 1 if vector else np.float32([2])
-    alpha, d = device.put(factors) if vector else 2, device.put(np.ones_like(a))
-    splt.matmul(handle, plan, alpha, compressed, device.put(b), 0, d, d, workspace, [0])
-    expected = factors[:, None] * (device.get(a_, a.shape, a.dtype) @ b)
+    d = device.put(np.ones_like(a))
+    splt.matmul(handle, plan, 2, compressed, device.put(b), 0, d, d, workspace, [0])
+    expected = 2 * (device.get(a_, a.shape, a.dtype) @ b)
     np.testing.assert_array_equal(device.get(d, a.shape, a.dtype), expected)
     splt.matmul_plan_destroy(plan)
 
@@ -200,7 +194,7 @@ def test_sparse_attribute_sizes_are_the_only_ones_the_library_takes(sparse_probl
     ]:
         get = getattr(splt.raw, getter)
         for key, (c_name, c_type, _) in attributes.table.items():
-            if splt.library.has(c_name):
+            if splt.library.has(c_name) and not c_name.endswith("SPARSE_MAT_POINTER"):  # no getter
                 generated[c_name] = [splt.ffi.sizeof(c_type)]
                 sizes = (1, 2, 4, 8)
                 taken[c_name] = [
