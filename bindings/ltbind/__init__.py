@@ -13,6 +13,8 @@ if TYPE_CHECKING:
         SymbolNotFoundError,
         UnsupportedError,
     )
+    from ltbind._ops.conv2d import Conv2dPlan, conv2d
+    from ltbind._ops.embedding import EmbeddingPlan, embedding
     from ltbind._ops.linear import Linear
     from ltbind._ops.matmul import matmul
     from ltbind._ops.matmul_plan import MatmulPlan
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Bound",
+    "Conv2dPlan",
+    "EmbeddingPlan",
     "Error",
     "LibraryNotFoundError",
     "Linear",
@@ -32,7 +36,9 @@ __all__ = [
     "StatusError",
     "SymbolNotFoundError",
     "UnsupportedError",
+    "conv2d",
     "descriptors",
+    "embedding",
     "lt",
     "matmul",
     "probe",
@@ -46,9 +52,13 @@ __all__ = [
 # The module of each name that is not itself a module or an error.
 _HOMES = {
     "Bound": "_runtime.bound",
+    "Conv2dPlan": "_ops.conv2d",
+    "EmbeddingPlan": "_ops.embedding",
     "Linear": "_ops.linear",
     "MatmulPlan": "_ops.matmul_plan",
     "ScaleSet": "_product.scales",
+    "conv2d": "_ops.conv2d",
+    "embedding": "_ops.embedding",
     "matmul": "_ops.matmul",
     "probe": "_probe",
     "quantize": "_ops.quantize",

@@ -1,0 +1,164 @@
+"""The route for Hopper: warpgroup products, fed by the copy engine in its im2col mode."""
+
+import struct
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ltbind import _cuda
+from ltbind._ops.conv.geometry import Convolution, Geometry, check_counts
+from ltbind._runtime.builder import Builder
+from ltbind._runtime.context import Device
+from ltbind._runtime.kernels import Defines, Kernel
+from ltbind._runtime.scalars import Scalars
+from ltbind._runtime.views import Shape
+
+_SHARED_LIMIT, _BARRIER_BYTES, _MOST_STAGES = 227 << 10, 256, 12
+_BLOCK_BYTES = 512  # of the kernel's parameters, which are aligned as their tensor maps are
+
+
+class Tile(NamedTuple):
+    """Each warpgroup takes 64 filters by `pixels`, and `step` channels of one tap at a time.
+
+    `split` blocks share the steps of one tile.
+    """
+
+    warpgroups: int
+    pixels: int
+    split: int = 1
+    step: int = 64
+
+    @property
+    def filters(self) -> int:
+        return 64 * self.warpgroups
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.filters + self.pixels) * self.step * 2
+
+    @property
+    def other_bytes(self) -> int:
+        return self.filters * self.pixels * 2 + _BARRIER_BYTES
+
+    @property
+    def stages(self) -> int:
+        return min(_MOST_STAGES, (_SHARED_LIMIT - self.other_bytes) // self.stage_bytes)
+
+    def count(self, g: Geometry) -> int:
+        return -(-g.pixels // self.pixels) * -(-g.filters // self.filters)
+
+    def nanoseconds(self, g: Geometry, sm_count: int) -> float:
+        """A model fitted to timings. Only the order that it gives the tiles matters."""
+        waves = -(-self.count(g) * self.split // sm_count)
+        steps = g.taps * -(-g.channels // self.step) / self.split
+        products = 1.2 * self.warpgroups * self.pixels * self.step / 64
+        copies = 0.92 * (self.filters + self.pixels)
+        stores = 8.3 * self.pixels + 1300 * (self.split > 1)
+        return waves * (steps * max(products, copies, 107) + stores)
+
+
+TILES = (
+    Tile(2, 192),
+    *(Tile(1, pixels) for pixels in (256, 192, 160, 128, 112, 96, 64, 32)),
+    *(Tile(1, pixels, split=4) for pixels in (64, 32)),
+)
+
+
+def takes(device: Device, c: Convolution) -> bool:
+    """Whether the copy engine can walk this input, and the steps are at least half full."""
+    g = c.geometry
+    return (
+        device.capability == (9, 0)
+        and c.x.dtype.size == 2
+        and c.x.size > 0
+        and g.groups == 1
+        and g.channels >= 32
+        and g.filters % 8 == 0
+        and all(a.stride <= 8 and a.padding < 128 and a.reach < 128 for a in g.axes)
+    )
+
+
+def choose(g: Geometry, sm_count: int) -> Tile:
+    """The copy engine is slow on rows that reach past an array, so tiles avoid them."""
+    step = 32 if g.channels in (32, 96, 160) else 64
+    tiles = [
+        tile._replace(step=step)
+        for tile in TILES
+        if (tile.warpgroups == 1 or g.filters % tile.filters == 0)
+        and (tile.split == 1 or tile.count(g) * tile.split <= sm_count)
+    ]
+    return min(tiles, key=lambda tile: tile.nanoseconds(g, sm_count))
+
+
+def add(builder: Builder, c: Convolution) -> None:
+    g, sm_count = c.geometry, builder.device.sm_count
+    tile = choose(g, sm_count)
+    check_counts(g, tile.count(g))
+    defines: Defines = {
+        "ELEMENT": c.x.dtype.code,
+        "WARPGROUPS": tile.warpgroups,
+        "STEP": tile.step,
+        "PIXELS": tile.pixels,
+        "SPLIT": tile.split,
+        "STAGES": tile.stages,
+    }
+    shared = tile.stages * tile.stage_bytes + tile.other_bytes
+    kernel = Kernel(builder.device, "_ops/cu/conv_hopper.cu", "conv_hopper", defines, shared)
+    blocks = tile.count(g) * tile.split if tile.split > 1 else min(tile.count(g), sm_count)
+    grid, threads = (blocks, 1, 1), 128 * tile.warpgroups + 32
+    x_map, weight_map, out_map = _tensor_maps(g, tile)
+    _, x, weight, bias, out, activation = c
+    constants = g.packed(activation).ljust(_BLOCK_BYTES - 3 * 128 - 8, b"\0")
+
+    def launch(addresses: list[int], stream: int, _: Scalars) -> None:
+        parts = (
+            x_map(x.address(addresses)),
+            weight_map(weight.address(addresses)),
+            out_map(out.address(addresses)),
+            struct.pack("=Q", bias.address(addresses) if bias else 0),
+            constants,
+        )
+        kernel.launch(grid, threads, b"".join(parts), stream)
+
+    split = f", each summed by {tile.split} blocks" if tile.split > 1 else ""
+    builder.add(launch, f"Hopper kernel: {tile.pixels} pixels by {tile.filters} filters{split}.")
+
+
+def _tensor_maps(g: Geometry, tile: Tile) -> list[Callable[[int], bytes]]:
+    """For x, the weight and the result. The driver lists axes from the fastest."""
+    axes = g.axes[::-1]
+    first_window = [-axis.padding for axis in axes]  # from the image's first pixel
+    last_window = [axis.padding - axis.reach for axis in axes]  # from its last
+    steps = [1, *(axis.stride for axis in axes), 1]
+    x_sizes = (g.channels, *(axis.size for axis in axes), g.images)
+    windows = (first_window, last_window, tile.step, tile.pixels, steps)
+    weight_box = (tile.step, 1, min(tile.filters, g.filters))
+    out_box = (64, tile.pixels if tile.split == 1 else 16)
+    tiled = _cuda.tensor_map_encode_tiled
+    return [
+        _encoder(_cuda.tensor_map_encode_im2col, tile.step, x_sizes, *windows),
+        _encoder(tiled, tile.step, (g.channels, g.taps, g.filters), weight_box, (1, 1, 1)),
+        _encoder(tiled, 64, (g.filters, g.pixels), out_box, (1, 1)),
+    ]
+
+
+def _encoder(
+    encode: Callable[..., bytes], row: int, sizes: Shape, *box: Any
+) -> Callable[[int], bytes]:
+    """From the address of a dense array to its tensor map. Addresses mostly come again."""
+    strides = [2 * sizes[0]]
+    for size in sizes[1:-1]:
+        strides.append(strides[-1] * size)
+    modes = (
+        _cuda.TensorMapInterleave.INTERLEAVE_NONE,
+        _cuda.TensorMapSwizzle[f"SWIZZLE_{2 * row}B"],
+        _cuda.TensorMapL2promotion.L2_128B,
+        _cuda.TensorMapFloatOOBfill.NONE,
+    )
+    element = _cuda.TensorMapDataType.UINT16
+
+    @lru_cache(maxsize=64)
+    def tensor_map(address: int) -> bytes:
+        return encode(element, len(sizes), address, sizes, strides, *box, *modes)
+
+    return tensor_map

@@ -1,0 +1,127 @@
+"""Plans a convolution: checks the arrays, picks a route, and copies what the route cannot read."""
+
+from typing import NamedTuple
+
+from ltbind._dense.lower import lower as lower_product
+from ltbind._ops.conv import hopper, portable
+from ltbind._ops.conv.geometry import Convolution, Geometry, Options, check_counts, measure
+from ltbind._product.options import Options as ProductOptions
+from ltbind._product.product import Factor, Product
+from ltbind._runtime import elementwise, planning
+from ltbind._runtime.builder import Builder
+from ltbind._runtime.dtypes import BF16, F16, F32
+from ltbind._runtime.views import FULL_ALIGNMENT, Shape, View, round_up
+
+CHANNELS_LAST = (0, 2, 3, 1)
+_FILTERS_LAST = (2, 3, 1, 0)
+
+
+class Layout(NamedTuple):
+    """A dense, aligned array of this shape. `order` lists its axes from the slowest."""
+
+    shape: Shape
+    order: Shape
+
+    def holds(self, view: View) -> bool:
+        aligned = view.alignment == FULL_ALIGNMENT
+        return view.shape == self.shape and view.is_dense(self.order) and aligned
+
+
+def check(views: dict[str, View], options: Options) -> Geometry:
+    x, bias = views["x"], views.get("bias")
+    if x.dtype not in (F16, BF16, F32):
+        raise TypeError(f"x has dtype {x.dtype}, but conv2d takes float16, bfloat16 or float32")
+    for name in ("weight", "bias"):
+        if name in views and views[name].dtype is not x.dtype:
+            raise TypeError(f"x has dtype {x.dtype} but {name} has {views[name].dtype}")
+    g = measure(x.shape, options.kept_shape or views["weight"].shape, options)
+    if bias and bias.shape != (wanted := g.out_shape[1:2]):
+        raise ValueError(f"bias has shape {bias.shape}, but needs {wanted}: one for each filter")
+    return g
+
+
+def weight_layout(weight: View, groups: int) -> Layout:
+    """How the kernels read a weight. Its channels are padded with zeros to whole loads."""
+    filters, channels, *kernel = weight.shape
+    if portable.is_depthwise(channels, filters // groups):
+        return Layout(weight.shape, _FILTERS_LAST)
+    load = portable.channels_per_load(channels, weight.dtype)
+    return Layout((filters, round_up(channels, load), *kernel), CHANNELS_LAST)
+
+
+def plan_weight(builder: Builder, groups: int) -> None:
+    weight = builder.views["weight"]
+    elementwise.copy(builder, builder.result(weight.dtype, *weight_layout(weight, groups)), weight)
+
+
+def plan(builder: Builder, options: Options) -> None:
+    g = check(builder.views, options)
+    x, stored, bias = builder.views["x"], builder.views["weight"], builder.views.get("bias")
+    weight = stored.corner(options.kept_shape or stored.shape)
+    out = planning.output(builder, x.dtype, g.out_shape, CHANNELS_LAST)
+    if not out.size:
+        builder.notes.append("The result is empty, so nothing runs.")
+        return
+    if g.groups == g.taps == 1 and all(a.stride == 1 and not a.padding for a in g.axes) and x.size:
+        _product(builder, x, weight, bias, out, options.activation)
+        return
+
+    layout = weight_layout(weight, g.groups)
+    padded = g._replace(channels=layout.shape[1])
+    check_counts(padded)
+    if not layout.holds(stored):
+        stored = _copied(builder, "weight", weight, layout)
+    x = x.regroup((g.images, g.groups, g.channels, *x.shape[2:]))
+    x_layout = Layout((*x.shape[:2], padded.channels, *x.shape[3:]), (0, 3, 4, 1, 2))
+    if not x_layout.holds(x):
+        x = _copied(builder, "x", x, x_layout)
+    if bias and not bias.is_dense():
+        bias = _copied(builder, "bias", bias, Layout(bias.shape, (0,)))
+    if not Layout(out.shape, CHANNELS_LAST).holds(out):
+        why = "it is not channels-last, dense and aligned to 16 bytes"
+        builder.extra("write out through a temporary", why, "Pass one that is")
+        out = planning.through_scratch(builder, out, CHANNELS_LAST)
+
+    convolution = Convolution(padded, x, stored, bias, out, options.activation)
+    if portable.is_depthwise(g.channels, g.filters):
+        portable.add_depthwise(builder, convolution)
+    elif hopper.takes(builder.device, convolution):
+        hopper.add(builder, convolution)
+    else:
+        portable.add_tiled(builder, convolution)
+
+
+def _copied(builder: Builder, name: str, view: View, layout: Layout) -> View:
+    if view.shape != layout.shape:
+        why = f"the channels of a group are padded from {view.shape[-3]} to {layout.shape[-3]}"
+    elif view.is_dense(layout.order):
+        why = "it is not aligned to 16 bytes"
+    else:
+        orders = {_FILTERS_LAST: "dense with the filters last", (0,): "dense"}
+        why = f"it is not {orders.get(layout.order, 'channels-last and dense')}"
+    builder.extra(f"copy {name}", why, "Pass it in that form")
+    copy = builder.scratch(view.dtype, *layout)
+    elementwise.copy(builder, copy, view)
+    return copy
+
+
+def _product(
+    builder: Builder, x: View, weight: View, bias: View | None, out: View, activation: str | None
+) -> None:
+    """A 1x1 convolution: in each image, `out[pixels, filters] = x[pixels, channels] @ weight.T`."""
+    builder.notes.append("A 1x1 convolution is a plain product.")
+    images, channels, height, width = x.shape
+    filters, rows = weight.shape[0], (images, height * width)
+    if not x.permute(CHANNELS_LAST).reshape((*rows, channels)):
+        x = _copied(builder, "x", x, Layout(x.shape, CHANNELS_LAST))
+    if not out.permute(CHANNELS_LAST).reshape((*rows, filters)):
+        why = "its pixels are not evenly spaced"
+        builder.extra("write out through a temporary", why, "Pass a dense out")
+        out = planning.through_scratch(builder, out, CHANNELS_LAST)
+    a = Factor(x.permute(CHANNELS_LAST).regroup((*rows, channels)), name="x")
+    matrix = weight.regroup((filters, channels))
+    b = Factor(matrix.broadcast((images, filters, channels)), name="weight")
+    d = out.permute(CHANNELS_LAST).regroup((*rows, filters))
+    bias = bias and bias.broadcast(d.shape)
+    options = ProductOptions(activation, x.dtype)
+    lower_product(builder, Product(a, b, d, None, bias, None, None, None, options))

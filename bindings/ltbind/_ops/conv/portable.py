@@ -1,0 +1,67 @@
+"""The two routes that run on any GPU: tiles of the implicit product, and depthwise."""
+
+import struct
+
+from ltbind._ops.conv.geometry import Convolution, check_counts
+from ltbind._runtime.builder import Builder
+from ltbind._runtime.dtypes import F32, DType
+from ltbind._runtime.kernels import Defines, Kernel
+from ltbind._runtime.scalars import Scalars
+from ltbind._runtime.views import FULL_ALIGNMENT
+
+_THREADS = 128
+_ROWS = 2  # output rows for each thread of the depthwise kernel
+
+
+def is_depthwise(channels: int, filters: int) -> bool:
+    """Whether groups of this size would leave a matrix tile nearly empty."""
+    return channels == 1 and filters <= 4
+
+
+def channels_per_load(channels: int, dtype: DType) -> int:
+    """16 bytes, or 8 where that halves the padding, as for a picture's three channels."""
+    return 4 if channels <= 4 else FULL_ALIGNMENT // dtype.size
+
+
+def add_tiled(builder: Builder, c: Convolution) -> None:
+    g, dtype = c.geometry, c.x.dtype
+    filters = 16 if g.filters <= 16 else 32 if g.filters <= 32 else 64
+    columns = -(-g.filters // filters) * g.groups
+    few = -(-g.pixels // 128) * columns < 2 * builder.device.sm_count
+    pixels = 64 if few and filters == 64 else 128
+    defines: Defines = {
+        "TILE_PIXELS": pixels,
+        "TILE_FILTERS": filters,
+        "VECTOR": channels_per_load(g.channels, dtype),
+        "STAGES": 3,
+        "BLOCKS": 3 if dtype is F32 else 4,
+    }
+    tensor_cores = dtype is not F32 and builder.device.capability >= (8, 0)
+    units = "on tensor cores" if tensor_cores else "in float32"
+    note = f"Tiled kernel, {units}: {pixels} pixels by {filters} filters."
+    _add(builder, c, "conv_tiled", defines, -(-g.pixels // pixels) * columns, note)
+
+
+def add_depthwise(builder: Builder, c: Convolution) -> None:
+    g, vector = c.geometry, FULL_ALIGNMENT // c.x.dtype.size
+    if g.filters > 1 or g.groups % vector:
+        vector = 1
+    threads = g.images * -(-g.down.out // _ROWS) * g.across.out * g.groups * g.filters // vector
+    defines: Defines = {"VECTOR": vector, "ROWS": _ROWS}
+    note = f"Depthwise kernel: {_ROWS} pixels by {vector} channels for each thread."
+    _add(builder, c, "conv_depthwise", defines, -(-threads // _THREADS), note)
+
+
+def _add(
+    builder: Builder, c: Convolution, name: str, defines: Defines, blocks: int, note: str
+) -> None:
+    check_counts(c.geometry, blocks)
+    defines = {"ELEMENT": c.x.dtype.code, **defines}
+    kernel = Kernel(builder.device, f"_ops/cu/{name}.cu", name, defines)
+    constants, views = c.geometry.packed(c.activation), (c.x, c.weight, c.bias, c.out)
+
+    def launch(addresses: list[int], stream: int, _: Scalars) -> None:
+        pointers = [view.address(addresses) if view else 0 for view in views]
+        kernel.launch((blocks, 1, 1), _THREADS, struct.pack("=4Q", *pointers) + constants, stream)
+
+    builder.add(launch, note)

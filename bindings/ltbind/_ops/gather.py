@@ -1,0 +1,114 @@
+"""Plans an embedding as one launch of the gather kernel."""
+
+import struct
+
+import numpy as np
+
+from ltbind import _cuda
+from ltbind._runtime import elementwise, memory, planning
+from ltbind._runtime.builder import Builder
+from ltbind._runtime.dtypes import I32, I64
+from ltbind._runtime.kernels import Defines, Kernel
+from ltbind._runtime.scalars import Scalars
+from ltbind._runtime.views import Shape, View, alignment_of
+
+_THREADS, _LOADS = 128, 4
+_NONE_BAD = b"\xff" * 8
+
+
+def plan(builder: Builder, bounds: str) -> None:
+    indices, table = builder.views["indices"], builder.views["weight"]
+    if indices.dtype not in (I32, I64):
+        raise TypeError(f"indices must be int32 or int64, not {indices.dtype}")
+    if len(table.shape) != 2:
+        raise ValueError(f"weight must have the shape [rows, width], not {table.shape}")
+    out = planning.output(builder, table.dtype, (*indices.shape, table.shape[1]))
+    if bounds == "raise":
+        builder.waits = "bounds='raise' waits for the GPU. Pass bounds='zero'."
+    if not indices.size:
+        builder.notes.append("No indices: nothing is launched.")
+        return
+    flat, rows = _flat_indices(builder, indices), _output_rows(builder, out, indices.size)
+    first_bad = builder.scratch(I64, (1,)) if bounds == "raise" else None
+    _gather(builder, flat, table, rows, first_bad)
+    if first_bad:
+        _report(builder, first_bad, flat, indices.shape, table.shape[0])
+
+
+def _flat_indices(builder: Builder, indices: View) -> View:
+    if flat := indices.reshape((indices.size,)):
+        return flat
+    builder.extra("copy indices", "they are not evenly spaced", "Pass contiguous indices")
+    copy = builder.scratch(indices.dtype, indices.shape)
+    elementwise.copy(builder, copy, indices)
+    return copy.regroup((indices.size,))
+
+
+def _output_rows(builder: Builder, out: View, count: int) -> View:
+    shape = (count, out.shape[-1])
+    rows = out.reshape(shape)
+    if rows and _has_dense_rows(rows):
+        return rows
+    why = "its rows are not contiguous and evenly spaced"
+    builder.extra("write out through a temporary", why, "Pass a contiguous out")
+    return planning.through_scratch(builder, out).regroup(shape)
+
+
+def _has_dense_rows(matrix: View) -> bool:
+    return matrix.shape[1] <= 1 or matrix.strides[1] == 1
+
+
+def _pitch(matrix: View) -> int:
+    return matrix.strides[0] * matrix.dtype.size if matrix.shape[0] > 1 else 0
+
+
+def _gather(
+    builder: Builder, indices: View, table: View, out: View, first_bad: View | None
+) -> None:
+    (count,), (rows, width), size = indices.shape, table.shape, table.dtype.size
+    unit = alignment_of(table.alignment, out.alignment, _pitch(table), _pitch(out), width * size)
+    if _has_dense_rows(table):
+        unit_stride = unit
+    elif unit >= size:
+        unit, unit_stride = size, table.strides[1] * size
+    else:
+        raise ValueError("the address of weight or out is not a multiple of its element size")
+    units = width * size // unit
+    lanes = min(_THREADS, 1 << (max(units - 1, 0) // _LOADS).bit_length())
+    segments = max(1, -(-units // (lanes * _LOADS)))
+    grid = (-(-count * segments * lanes // _THREADS), 1, 1)
+    constants = struct.pack(
+        "=10q",
+        *(count, indices.strides[0] * indices.dtype.size, indices.dtype.size),
+        *(rows, _pitch(table), units, unit_stride, _pitch(out)),
+        *(segments, lanes.bit_length() - 1),
+    )
+    defines: Defines = {"UNIT": unit, "THREADS": _THREADS, "LOADS": _LOADS}
+    kernel = Kernel(builder.device, "_ops/cu/gather.cu", "gather", defines)
+
+    def launch(addresses: list[int], stream: int, _: Scalars) -> None:
+        flag = 0
+        if first_bad:
+            flag = first_bad.address(addresses)
+            _cuda.memset_d8_async(flag, _NONE_BAD[0], len(_NONE_BAD), stream)
+        pointers = indices.address(addresses), table.address(addresses), out.address(addresses)
+        kernel.launch(grid, _THREADS, struct.pack("=4Q", *pointers, flag) + constants, stream)
+
+    builder.add(launch, f"Gather kernel: {count:,} rows of {width * size:,} bytes, {unit} a load.")
+
+
+def _report(builder: Builder, first_bad: View, indices: View, shape: Shape, rows: int) -> None:
+    def wait(addresses: list[int], stream: int, _: Scalars) -> None:
+        found = memory.download(first_bad.address(addresses), 8, stream).tobytes()
+        if found == _NONE_BAD:
+            return
+        position = int.from_bytes(found, "little")
+        address = indices.narrow(0, position, 1).address(addresses)
+        index = memory.download(address, indices.dtype.size, stream).view(indices.dtype.numpy())
+        place = ", ".join(map(str, np.unravel_index(position, shape))) or "()"
+        raise IndexError(
+            f"indices[{place}] is {index[0]}, but weight has {rows} rows. "
+            "With bounds='zero' such an index gives a row of zeros."
+        )
+
+    builder.add(wait, "Waits for the GPU, to report an index out of range.")
