@@ -46,16 +46,19 @@ class Dense:
     fault: str | None = None
     launch: bool = True
 
-    def run(self, device, answer):
-        random = np.random.RandomState(self.seed)
+    def matrices(self):
         ta, tb, tc, td = self.types.split()
         m, n, k, batch = self.m, self.n, self.k, self.batch
-        matrices = [
+        return [
             Matrix(ta, m, k + 16 * (self.fault == "k"), batch, self.a, self.ops[0] != "N"),
             Matrix(tb, k, n, batch, self.b, self.ops[1] != "N"),
             Matrix(tc, m, n + 16 * (self.fault == "c_shape"), batch, self.c),
             Matrix(td, m, n, batch, self.d),
         ]
+
+    def run(self, device, answer):
+        random = np.random.RandomState(self.seed)
+        matrices = self.matrices()
         layouts = [matrix.layout(device) for matrix in matrices]
         desc, amax = self._describe(device, random)
         algo = 0
@@ -73,12 +76,8 @@ class Dense:
                 a = 0
             case "null_d":
                 d = 0
-            case "null_alpha":
-                alpha = 0
             case "null_layout":
                 lb = 0
-            case "null_desc":
-                desc = 0
             case "null_workspace":
                 workspace = 0
             case "small_workspace":
@@ -88,7 +87,7 @@ class Dense:
         operands = (alpha, a, la, b, lb, beta, c, lc, d, ld)
         device.call("cublasLtMatmul", device.lt, desc, *operands, algo, workspace, size, 0)
         exact = not self.epilogue & GELU
-        answer["d"] = summary(device.get(d, td, matrices[3].count), exact)
+        answer["d"] = summary(device.get(d, matrices[3].dtype, matrices[3].count), exact)
         if amax:
             answer["amax"] = summary(device.get(amax, "f32", 1), exact=False)[:1]
 

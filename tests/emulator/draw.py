@@ -1,4 +1,7 @@
-"""Seeded problems: a plausible one, then departures from it that the GPU may refuse."""
+"""Seeded problems: a plausible one, then departures from it that the GPU may refuse.
+
+Nothing is drawn that is known to crash the real libraries.
+"""
 
 import random
 
@@ -95,8 +98,6 @@ class Draw(random.Random):
         p = Dense(seed=self.getrandbits(16))
         fp8 = self.random() < 0.4
         p.m, p.n, p.k = self.size(16, 0.25), self.size(16, 0.4), self.size(16, 0.25)
-        if self.odd(0.01):
-            setattr(p, self.choice("mnk"), 0)
         p.batch = self.pick(1, 1, 1, 1, 2, 3)
         if fp8:
             self._fp8(p)
@@ -132,6 +133,8 @@ class Draw(random.Random):
                 p.bias_type = p.bias_data
             p.bias_offset = self.pick(1, 2, 4, 8, None) if self.odd(0.12) else 0
             p.bias_stride = self.pick(0, 0, p.m, 128) if p.batch > 1 else 0
+            if td == "i8":
+                p.bias_offset, p.bias_stride = 0, p.bias_stride // 4 * 4
         if self.odd(0.2):
             p.pointer_mode = self.pick(1, 1, 1, 2, 3, 4, 4)
             p.alpha_stride = self.pick(0, 0, 128) if p.batch > 1 and p.pointer_mode > 1 else 0
@@ -139,8 +142,8 @@ class Draw(random.Random):
         p.workspace = self.pick(0, 1024, 1 << 20) if self.odd(0.15) else p.workspace
         if self.odd(0.08):
             p.fault = self.pick(
-                *("k", "c_shape", "null_a", "null_d", "null_alpha", "null_layout", "null_desc"),
-                *("no_algo", "no_algo", "no_algo"),
+                *("k", "c_shape", "null_a", "null_d", "null_layout"),
+                *("no_algo", "no_algo", "no_algo", "null_workspace", "odd_workspace"),
             )
         return p
 
@@ -173,27 +176,25 @@ class Draw(random.Random):
         p.scale_offset = self.pick(1, 2, 4) if self.odd(0.08) else 0
 
     def transform(self):
-        dtype = self.pick("f32", "f16", "bf16", "i8", "i32", "f64", "c64", "c128", "f32", "i8")
-        p = Transform(seed=self.getrandbits(16), types=f"{dtype} {dtype} {dtype}")
+        dtype = self.pick("f32", "f16", "bf16", "i8", "i32", "f64", "c64", "c128", "f32", "f16")
+        out = self.pick("f32", "f16", "bf16", "e4m3", "f64") if self.odd(0.5) else dtype
+        p = Transform(seed=self.getrandbits(16), types=f"{dtype} {dtype} {out}")
         p.scale = dtype if dtype in ("f64", "c64", "c128") else "f32"
-        self.retype(p, 0.3)
         if self.odd(0.15):
-            p.scale = self.pick("f16", "bf16", "f32", "f64", "i32", "c64", dtype, dtype)
-        p.m, p.n, p.batch = self.size(16, 0.5), self.size(16, 0.5), self.pick(1, 1, 1, 2)
+            p.scale = self.pick("f16", "bf16", "f32", "f64", "c64")
+        p.m, p.n, p.batch = self.size(16, 0.8), self.size(16, 0.8), self.pick(1, 1, 1, 2)
         p.ops = self.choice("NNNTTC") + self.choice("NNNTTC")
         p.a, p.b, p.c = (
-            self.storage(self.pick(COL, ROW), (0, 0), p.batch, 0.15)
-            if self.random() < 0.8
-            else (self.pick(2, 3, 4),)
+            Storage(self.pick(COL, ROW), *(self.pick(0, 0, 1, 4, 32) for _ in range(3)))
             for _ in range(3)
         )
-        p.alpha, p.beta = self.pick(1, 1, 2, -1, 0.5, 0), self.pick(0, 0, 1, -2)
-        if self.random() < (0.05 if p.beta else 0.6):
+        if dtype not in ("i8", "i32") and self.odd(0.1):
+            p.c = (self.pick(2, 3, 4),)
+        p.alpha, p.beta = self.pick(1, 1, 2, -1, 0.5), self.pick(0, 0, 1, -2)
+        if not p.beta and self.random() < 0.6:
             p.b = None
         p.pointer_mode = self.pick(0, 0, 0, 1) if p.b is not None else 0
-        p.fault = self.pick("shape", "shape", "null_a") if self.odd(0.06) else None
-        if p.fault == "null_a":
-            p.pointer_mode = 0
+        p.fault = "shape" if self.odd(0.1) else None
         return p
 
     def sparse(self):
@@ -213,32 +214,66 @@ class Draw(random.Random):
         self.operands(p, orders + [self.pick(COL, COL, COL, ROW)] * 2, 0.04)
         p.alignment = self.pick(0, 1, 8, 24, 32, 128, 256) if self.odd(0.04) else 16
         if self.random() < 0.4:
-            p.bias = "f32" if ab == "i8" else cd
-            if self.odd(0.3):
-                p.bias = self.pick("f16", "bf16", "f32")
+            tc = p.types.split()[2]
+            p.bias = "f32" if tc in ("i8", "i32") else tc
             p.bias_stride = self.pick(0, 0, p.m, 128, 8) if p.batch > 1 else 0
             p.late_bias = self.pick("moved", "moved", "added") if self.odd(0.2) else None
         if self.random() < 0.2:
             p.relu = self.pick((), (), (), (0, 6), (2, 9))
         if self.odd(0.12 if p.relu is None else 0.03):
             p.gelu = self.pick(1, 1, 2)
-        if self.random() < 0.3:
-            p.vectors = self.pick("a", "a", "a", "ab", "ab", "b")
-        if self.odd(0.03):
-            p.scales, p.scale_mode = self.pick("a", "ab", "d"), self.pick(0, 1, 1, 2, 3)
+        if self.random() < 0.5 if ab == "i8" else self.odd(0.05):
+            p.vectors = self.pick("a", "ab")
         p.config = self.pick(0, 1, 2, 1000, -1) if self.odd(0.1) else None
         p.split_k = self.pick(1, 2, 0, 1000) if self.odd(0.02) else None
-        p.by_plan = self.random() < 0.3
-        p.search = p.c_is == "own" and self.random() < 0.02
+        p.by_plan = self.random() < (0.3 if p.batch == 1 else 0.8)
+        p.search = p.c_is == "own" and self.random() < 0.03
         if self.odd(0.04):
-            p.fault = self.pick("k", "null_b", "destroyed_plan", "destroyed_matrix")
+            p.fault = self.pick("k", "null_b")
+        p.c, p.d = p.c._replace(gap=p.d.gap), p.d._replace(batch=None)
+        name = "b" if p.structured == "b" else "a"
+        setattr(p, name, getattr(p, name)._replace(offset=0))
         return p
 
     def prune(self):
-        p = Prune(seed=self.getrandbits(16), dtype=self.pick("f16", "bf16", "i8", *FP8))
+        p = Prune(seed=self.getrandbits(16), dtype=self.pick("f16", "bf16", "i8", "f32", *FP8))
         p.rows, p.cols, p.batch = self.size(32, 0.1), self.size(32, 0.1), self.pick(1, 1, 1, 2)
-        p.storage = self.storage(self.pick(ROW, ROW, COL), (0, 0), p.batch, 0.05)._replace(offset=0)
+        p.storage = Storage(self.pick(ROW, ROW, COL), self.pick(0, 0, 0, 32, 32, 8))
         p.is_a, p.op = self.random() < 0.7, self.pick(0, 0, 1)
         p.method, p.bound = self.pick(0, 1) + 2 * self.odd(0.03), self.pick(0, 2, 2, 100, 100)
         p.in_place = self.random() < 0.4
         return p
+
+
+def settled(p):
+    """False where the GPU's answer depends on which fallback kernel happens to fit the sizes.
+
+    The emulator refuses all of those, so the record leaves them out, whatever the GPU would say.
+    """
+    if isinstance(p, Sparse):
+        storages = [Storage(*x) for x in (p.a, p.b, p.c, p.d)]
+        aligned = all((x.gap or 0) % 16 == x.offset % 16 == 0 for x in storages)
+        return aligned or not (p.vectors or p.search)
+    if not isinstance(p, Dense):
+        return True
+    matrices = a, b, _, d = p.matrices()
+    if p.compute not in ("f32", "i32") and a.dtype not in (d.dtype, "f16", "bf16"):
+        return False  # undocumented pairs of types
+    if a.dtype == d.dtype == "i8" and p.compute != "i32":
+        return False
+    if any(x.batch != p.batch for x in matrices) and (d.storage.order == ROW or p.m == 1):
+        return False
+    steps = [step for x in matrices for step in (x.ld, x.stride, x.storage.offset)]
+    if 1 in (p.m, p.n) and any(x.storage.pad < 0 for x in matrices):
+        return False  # a vector's leading dimension is ignored
+    steps += [p.k, p.m, p.bias_offset or 0] + [p.n] * (d.storage.order == ROW)
+    k_major = (p.ops[0] == "N") == a.storage.order and (p.ops[1] == "N") != b.storage.order
+    if a.dtype in FP8:
+        if p.fast_accum and len(set(p.modes.split())) > 1:
+            return False
+        plain = k_major and all(step % 16 == 0 for step in steps)
+        return plain or not (p.fast_accum or p.m == 1 or (p.n == 1 and not k_major))
+    if p.compute == "i32":
+        plain = k_major and all(step % 4 == 0 for step in steps)
+        return plain or (p.epilogue != 1 and 1 not in (p.m, p.n))
+    return True

@@ -38,7 +38,8 @@ record begin_relaxed sync_event capturing end
 record_other begin wait capturing end
 begin record wait_other capturing_other fill_other end
 begin record wait_other fill_other record_other wait end capturing_other read replay read
-begin fill end begin replay capturing end
+begin fill end begin_relaxed replay capturing end
+begin fill end begin instantiate capturing end
 begin end replay
 begin copy end read replay read
 begin download capturing end
@@ -110,6 +111,8 @@ class _Steps:
                 return status or [0, int(out[0])]
             case "relax":
                 return [call("cuThreadExchangeStreamCaptureMode", self.mode), int(self.mode[0])]
+            case "instantiate":
+                return call("cuGraphInstantiateWithFlags", out, self.graph[0], 0)
             case "replay":
                 executable = device.make("cuGraphInstantiateWithFlags", self.graph[0], 0)
                 device.cleanup.callback(call, "cuGraphExecDestroy", executable)

@@ -5,6 +5,7 @@ On a machine with an H100: cd tests && python -m emulator.record
 
 import argparse
 import dataclasses
+import itertools
 import json
 import multiprocessing
 import sys
@@ -15,9 +16,10 @@ import numpy as np
 
 from emulator.dense import Dense
 from emulator.device import Device
-from emulator.draw import Draw
+from emulator.draw import Draw, settled
 from emulator.driver import SCRIPTS, Driver
 from emulator.sparse import Prune, Sparse
+from emulator.storage import Storage
 from emulator.transform import Transform
 from emulator.workers import answer_all
 from ltbind import lt, splt
@@ -25,20 +27,34 @@ from ltbind import lt, splt
 RECORD = Path(__file__).with_name("h100.jsonl")
 KINDS = {kind.__name__: kind for kind in (Dense, Transform, Sparse, Prune, Driver)}
 COUNTS = {"dense": 600, "transform": 80, "sparse": 250, "prune": 50}
+# Here the library's heuristic and the emulator's both pick split-K, or a kernel for aligned data.
+WORKSPACE_AND_ALIGNMENT = [
+    Dense(types=types, ops="TN", **case)
+    for types in ("bf16 bf16 bf16 bf16", "f16 f16 f32 f32", "e4m3 e4m3 bf16 bf16")
+    for case in (
+        {"k": 65536},
+        {"k": 65536, "fault": "small_workspace"},
+        *(
+            {"m": 256, "n": 256, "k": 256, "beta": 1, x: (0, 0, 1), "fault": "untold_alignment"}
+            for x in "abcd"
+        ),
+    )
+]
 
 
 def problems(seed, scale):
     draw = Draw(seed, wildness=0.5)
-    drawn = [getattr(draw, kind)() for kind, count in COUNTS.items() for _ in range(count * scale)]
-    return drawn + [Driver(script) for script in SCRIPTS]
+    drawn = []
+    for kind, count in COUNTS.items():
+        drawn += itertools.islice(filter(settled, iter(getattr(draw, kind), None)), count * scale)
+    return drawn + WORKSPACE_AND_ALIGNMENT + [Driver(script) for script in SCRIPTS]
 
 
 def describe(problem):
     """The kind, and the fields that differ from their defaults."""
+    values = {name: x.brief() if isinstance(x, Storage) else x for name, x in vars(problem).items()}
     fields = {
-        field.name: value
-        for field in dataclasses.fields(problem)
-        if (value := getattr(problem, field.name)) != field.default
+        f.name: values[f.name] for f in dataclasses.fields(problem) if values[f.name] != f.default
     }
     return {type(problem).__name__: fields}
 

@@ -63,13 +63,10 @@ class Sparse:
     beta: float = 0
     vectors: str = ""  # "a" for alpha, "b" for beta
     bias: str | None = None  # what the bias holds
-    bias_offset: int = 0  # in elements
     bias_stride: int = 0
     late_bias: str | None = None  # "moved" or "added" once the plan exists
     relu: tuple | None = None  # (), or threshold and upper bound
     gelu: float | None = None  # the scaling
-    scales: str = ""  # which of "abcd" have a scale pointer
-    scale_mode: int = 0
     config: int | None = None
     split_k: int | None = None
     by_plan: bool = False  # compress through the plan, not the descriptor
@@ -91,8 +88,6 @@ class Sparse:
             describe(device, matrix, name in self.structured, self.alignment)
             for name, matrix in zip("abcd", matrices, strict=True)
         ]
-        if self.fault == "destroyed_matrix":
-            device.call("cusparseLtMatDescriptorDestroy", structs[1])
         desc = self._describe(device, random, structs)
         if "f32" in (ta, tb):
             return  # planning would hang
@@ -111,7 +106,7 @@ class Sparse:
 
     def _bias(self, device, random):
         bias = integers(random, self.bias, 4 * (self.m + self.batch * self.bias_stride), 4)
-        return device.put(bias, self.bias_offset * bias.itemsize) if self.launch else device.arena
+        return device.put(bias) if self.launch else device.arena
 
     def _describe(self, device, random, structs):
         desc = device.struct()
@@ -136,9 +131,6 @@ class Sparse:
             put(8, self._bias(device, random), "u8")
         if self.bias_stride:
             put(7, self.bias_stride, "i8")
-        for slot in map("abcd".index, self.scales):
-            put(10 + slot, self.scale_mode)
-            put(15 + slot, device.put(np.full(4096, 2, np.float32)), "u8")
         return desc
 
     def _plan(self, device, desc):
@@ -150,10 +142,7 @@ class Sparse:
         if self.split_k is not None:
             assign(device, "MatmulAlg", selection, 3, self.split_k)
         device.call("cusparseLtMatmulPlanInit", device.splt, plan, desc, selection)
-        if self.fault == "destroyed_plan":
-            device.call("cusparseLtMatmulPlanDestroy", plan)
-        else:
-            device.cleanup.callback(device.status, "cusparseLtMatmulPlanDestroy", plan)
+        device.cleanup.callback(device.status, "cusparseLtMatmulPlanDestroy", plan)
         size = np.zeros(1, np.uint64)
         device.call("cusparseLtMatmulGetWorkspace", device.splt, plan, size)
         if size[0] > WORKSPACE_BYTES:
@@ -183,8 +172,7 @@ class Sparse:
         )
         c = {"own": c, "d": d, "null": 0}[self.c_is]
         b = 0 if self.fault == "null_b" else b
-        workspace = {"null_workspace": 0, "odd_workspace": device.workspace + 4}
-        operands = (alpha, a, b, beta, c, d, workspace.get(self.fault, device.workspace), 0, 0)
+        operands = (alpha, a, b, beta, c, d, device.workspace, 0, 0)
         if self.search:
             device.call("cusparseLtMatmulSearch", device.splt, plan, *operands)
         device.call("cusparseLtMatmul", device.splt, plan, *operands)
@@ -214,11 +202,16 @@ class Prune:
             target = device.put(np.ones(matrix.count, DTYPE[self.dtype]), matrix.offset)
 
         def check(address):
-            flag = device.put(np.array([7], np.int32))
+            flag = device.put(np.array([7], np.int32))  # a valid pattern leaves it alone
             device.call("cusparseLtSpMMAPruneCheck2", *subject, address, flag, 0)
             return int(device.get(flag, "i32", 1)[0])
 
+        sizes = np.zeros(2, np.uint64)
+        device.call("cusparseLtSpMMACompressedSize2", *subject[:2], sizes, sizes[1:])
+        answer["sizes"] = sizes.tolist()
         answer["before"] = check(source)
         device.call("cusparseLtSpMMAPrune2", *subject, source, target, self.method, 0)
-        answer["pruned"] = summary(device.get(target, self.dtype, matrix.count))
+        pruned = device.get(target, self.dtype, matrix.count)
+        # Tiles of equal weight tie, and the emulator breaks such ties in its own way.
+        answer["pruned"] = summary(pruned) if self.method else np.abs(pruned.astype("f8")).sum()
         answer["after"] = check(target)

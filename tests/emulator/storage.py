@@ -16,6 +16,10 @@ class Storage(NamedTuple):
     gap: int | None = 0  # added to the batch stride; None is a stride of 0
     batch: int | None = None  # overrides the problem's batch count
 
+    def brief(self):
+        """As a tuple without the defaults at its end."""
+        return next(self[:n] for n in range(len(self) + 1) if Storage(*self[:n]) == self)
+
 
 class Matrix:
     def __init__(self, dtype, rows, cols, batch, storage, transposed=False):

@@ -26,12 +26,12 @@ def test_float32_planning_is_an_error_instead_of_a_hang():
 def test_only_a_pruned_operand_passes_the_check_and_multiplies_right(method, prune):
     product = SparseProduct(np.float16)
     a, b, d = (whole_numbers(seed, 32, 32, dtype=np.float16) for seed in range(3))
-    handle, plan, flag = product.handle, product.plan(), np.array([7], np.int32)
+    handle, plan, flag = product.handle, product.plan(), np.zeros(1, np.int32)
     if prune:
         splt.sp_mma_prune(handle, product.desc, a.ctypes.data, a.ctypes.data, method, 0)
     splt.sp_mma_prune_check(handle, product.desc, a.ctypes.data, flag.ctypes.data, 0)
     operands = (compressed(product, plan, a), b.ctypes.data, 0.0, d.ctypes.data, d.ctypes.data)
-    splt.matmul(handle, plan, 1.0, *operands, 0, [])
+    splt.matmul(handle, plan, 1.0, *operands, _cuda.mem_alloc(4096), [])
     assert (flag[0] == 0) == np.array_equal(d, a @ b) == prune
 
 
@@ -40,7 +40,7 @@ def test_a_search_picks_a_configuration_and_accumulates_when_c_is_d():
     handle, plan = product.handle, product.plan()
     a, d = np.eye(32, dtype=np.float16), np.zeros((32, 32), np.float16)
     operands = (compressed(product, plan, a), a.ctypes.data, 1.0, d.ctypes.data, d.ctypes.data)
-    splt.matmul_search(handle, plan, 1.0, *operands, 0, [])
+    splt.matmul_search(handle, plan, 1.0, *operands, _cuda.mem_alloc(4096), [])
     config = splt.MatmulAlgAttribute.CONFIG_ID
     assert splt.matmul_alg_get_attribute(handle, product.selection, config) != 0
     assert d[0, 0] > 1

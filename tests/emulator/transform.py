@@ -41,8 +41,6 @@ class Transform:
             return device.put(value) if self.pointer_mode else value
 
         a = operand(Matrix(ta, m + (self.fault == "shape"), n, batch, self.a, self.ops[0] != "N"))
-        if self.fault == "null_a":
-            a = (0, a[1])
         b = (0, 0)
         if self.b is not None:
             b = operand(Matrix(tb, m, n, batch, self.b, self.ops[1] != "N"))

@@ -76,7 +76,7 @@ def _to_fp8(values: Array, fraction_bits: int, least_exponent: int, greatest: in
 def to_tf32(values: Array) -> Array:
     """float32 or complex64 values, rounded to the ten fraction bits of a tensor core's input."""
     bits = np.ascontiguousarray(values).view(np.uint32)
-    rounded = ((bits + 0x1000) & 0xFFFFE000).view(values.dtype)
+    rounded = ((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000).view(values.dtype)
     return np.where(np.isfinite(values), rounded, values)
 
 

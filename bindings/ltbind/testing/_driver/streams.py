@@ -224,6 +224,7 @@ def cuEventElapsedTime(gpu: Gpu, out: int, start_handle: int, end_handle: int) -
 
 def cuGraphInstantiateWithFlags(gpu: Gpu, out: int, handle: int, flags: int) -> None:
     require_context(gpu)
+    refuse_near_capture(gpu)
     require(out, INVALID_VALUE)
     give(out, "P", gpu.add(GraphExec(gpu.get(Graph, handle).steps)))
 

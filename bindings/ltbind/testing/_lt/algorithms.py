@@ -10,10 +10,11 @@ from dataclasses import astuple, dataclass
 
 from ltbind.testing._attributes import attribute
 from ltbind.testing._gpu import SM_COUNT, Gpu, NotEmulated, Refusal, require
-from ltbind.testing._lt import rules
+from ltbind.testing._lt import problem, rules
 from ltbind.testing._lt.descriptors import Preference, get_attribute, set_attribute
 from ltbind.testing._lt.library import INVALID_VALUE, NOT_SUPPORTED, Handle, give
-from ltbind.testing._lt.rules import Problem
+from ltbind.testing._lt.matrices import stride_alignment
+from ltbind.testing._lt.problem import Problem
 from ltbind.testing._memory import read_bytes
 from ltbind.testing._numbers import BF16, C64, C128, E4M3, E5M2, F16, F32, F64, I8, STORAGE
 
@@ -53,7 +54,7 @@ class Algo:
         give(address, "64s", _ALGO.pack(*astuple(self)[:9], *self.types))
 
     def workspace(self, p: Problem) -> int:
-        if self.splits <= 1:
+        if self.splits == 1:
             return 0
         if self.reduction == IN_PLACE:
             return 4 * self._blocks(p)
@@ -65,12 +66,12 @@ class Algo:
         return -(-p.d.rows // rows) * -(-p.d.cols // cols) * p.d.batch
 
     def waves(self, p: Problem) -> float:
-        return self._blocks(p) * max(self.splits, 1) / SM_COUNT
+        return self._blocks(p) * self.splits / SM_COUNT
 
     def estimate_ms(self, p: Problem) -> float:
         """What the heuristic believes."""
         rows, cols = _TILES[self.tile]
-        wave = (rows * cols + 4096) * (p.k / max(self.splits, 1) + 256) / 3e9
+        wave = (rows * cols + 4096) * (p.k / self.splits + 256) / 3e9
         reduction = 0.002 * (self.splits > 1)
         return (-(-self.waves(p) // 1) * wave + reduction) * (1 if self.id == FAST else 3)
 
@@ -82,18 +83,21 @@ class Algo:
 
 
 def check_algo(algo: Algo, p: Problem, pointer_alignments: tuple[int, ...]) -> None:
-    require(algo.id in _STAGES, NOT_SUPPORTED, f"unknown algorithm {algo.id}")
     require(algo.types == p.types, INVALID_VALUE, "the algorithm was made for other types")
+    require(algo.id in _STAGES, NOT_SUPPORTED, f"unknown algorithm {algo.id}")
+    require(algo.splits > 0, NOT_SUPPORTED, "the number of splits must be positive")
     configured = algo.tile in _FAMILY_TILES[algo.id] and algo.stages in _STAGES[algo.id]
-    options = algo.swizzle <= 1 and not algo.custom and not algo.inner_shape and algo.cluster <= 3
+    options = (
+        algo.swizzle <= 1 and not algo.custom and not algo.inner_shape and algo.cluster in (0, 2, 3)
+    )
     require(configured and options, NOT_SUPPORTED, "the algorithm lacks this configuration")
     if algo.splits > 1:
         reduces = algo.reduction in (IN_PLACE, COMPUTE_TYPE, OUTPUT_TYPE)
         require(reduces and algo.splits <= p.k, NOT_SUPPORTED, "unsupported split-K")
-        whole = p.desc.amax or p.desc.a_mode in (rules.VEC128, rules.BLOCK128)
+        whole = p.desc.amax or p.desc.a_mode in (problem.VEC128, problem.BLOCK128)
         require(not whole, NOT_SUPPORTED, "no split-K with amax or block scales")
     needed = [16] * 4 if algo.id == FAST else rules.least_alignments(p)
-    available = rules.available_alignments(p, pointer_alignments)
+    available = map(min, pointer_alignments, map(stride_alignment, p.layouts))
     for name, have, need in zip("ABCD", available, needed, strict=True):
         require(have >= need, NOT_SUPPORTED, f"{name} is aligned to {have} bytes, not {need}")
 
@@ -126,8 +130,11 @@ def choose(p: Problem, preference: Preference) -> list[Algo]:
 def _implementation(algo: Algo) -> int:
     """The NUMERICAL_IMPL_FLAGS: instruction, accumulator and input."""
     compute, _, dtype = algo.types[:3]
-    accumulator = {rules.COMPUTE_16F: 1, rules.COMPUTE_64F: 4, rules.COMPUTE_32I: 8}.get(compute, 2)
-    lowered = {rules.FAST_16F: 1, rules.FAST_16BF: 2, rules.FAST_TF32: 4}
+    compute -= compute in problem.PEDANTIC
+    accumulator = {problem.COMPUTE_16F: 1, problem.COMPUTE_64F: 4, problem.COMPUTE_32I: 8}.get(
+        compute, 2
+    )
+    lowered = {problem.FAST_16F: 1, problem.FAST_16BF: 2, problem.FAST_TF32: 4}
     inputs = (
         lowered.get(compute, _INPUT_FLAGS[dtype]) if dtype in (F32, C64) else _INPUT_FLAGS[dtype]
     )
@@ -167,7 +174,8 @@ def cublasLtMatmulAlgoGetIds(gpu: Gpu, handle: int, *args: int) -> None:
     *types, requested, out, count = args
     gpu.get(Handle, handle)
     require(requested > 0, INVALID_VALUE, "there is no room for a result")
-    ids = list(_STAGES)[:requested] if rules.type_key(*types) in rules.TYPES else []
+    require(rules.has_types(*types), NOT_SUPPORTED, "no kernel has these types")
+    ids = list(_STAGES)[:requested]
     give(out, f"{len(ids)}i", *ids)
     give(count, "i", len(ids))
 
@@ -175,10 +183,9 @@ def cublasLtMatmulAlgoGetIds(gpu: Gpu, handle: int, *args: int) -> None:
 def cublasLtMatmulAlgoInit(gpu: Gpu, handle: int, *args: int) -> None:
     *types, family, out = args
     gpu.get(Handle, handle)
-    require(0 <= family < 100, INVALID_VALUE, f"unknown algorithm {family}")
-    key = rules.type_key(*types)
-    require(family in _STAGES and key in rules.TYPES, NOT_SUPPORTED, "no such algorithm")
-    Algo(family, types=key).write(out)
+    require(family < 100, INVALID_VALUE, f"unknown algorithm {family}")
+    require(family in _STAGES and rules.has_types(*types), NOT_SUPPORTED, "no such algorithm")
+    Algo(family, types=tuple(types)).write(out)
 
 
 def cublasLtMatmulAlgoConfigSetAttribute(gpu: Gpu, address: int, *args: int) -> None:
@@ -195,8 +202,8 @@ def cublasLtMatmulAlgoCapGetAttribute(
     gpu: Gpu, address: int, which: int, buffer: int, size: int, written: int
 ) -> None:
     algo = Algo.read(address)
-    require(algo.id in _STAGES and algo.types in rules.TYPES, INVALID_VALUE, "unknown algorithm")
-    scalars = {0: 1, 1: 7, 2: 1, 3: 1, 4: 1, 5: 0, 7: 0, 10: 0, 11: 31, 12: 39, 14: 0, 21: 0, 22: 0}
+    require(algo.id in _STAGES and rules.has_types(*algo.types), INVALID_VALUE, "unknown algorithm")
+    scalars = {0: 1, 1: 7, 2: 1, 3: 1, 4: 1, 5: 0, 7: 0, 10: 0, 11: 3, 12: 39, 14: 0, 21: 0, 22: 0}
     for number, dtype in enumerate(algo.types[2:], 16):  # MIN_ALIGNMENT_A_BYTES and on
         scalars[number] = 16 if algo.id == FAST else STORAGE[dtype].itemsize
     lists = {6: _FAMILY_TILES[algo.id], 13: tuple(filter(None, _STAGES[algo.id]))}

@@ -7,15 +7,15 @@ import numpy as np
 
 from ltbind.testing import _numbers
 from ltbind.testing._driver.streams import submit_for_library
-from ltbind.testing._gpu import Gpu, alignment, require
-from ltbind.testing._lt import algorithms, rules
+from ltbind.testing._gpu import Gpu, NotEmulated, alignment, require
+from ltbind.testing._lt import algorithms, problem, rules
 from ltbind.testing._lt.algorithms import Algo
 from ltbind.testing._lt.descriptors import Preference
 from ltbind.testing._lt.library import EXECUTION_FAILED, INVALID_VALUE, NOT_SUPPORTED, Handle
 from ltbind.testing._lt.matrices import load, store
-from ltbind.testing._lt.rules import Problem
-from ltbind.testing._memory import POISON, Array, view
-from ltbind.testing._numbers import BF16, C64, F16, F32, I32, STORAGE, narrow, widen
+from ltbind.testing._lt.problem import Problem
+from ltbind.testing._memory import POISON, Array, MemoryFault, view
+from ltbind.testing._numbers import BF16, C64, F16, F32, I8, I32, STORAGE, narrow, widen
 
 
 def cublasLtMatmul(gpu: Gpu, handle: int, desc: int, *args: int) -> None:
@@ -25,11 +25,11 @@ def cublasLtMatmul(gpu: Gpu, handle: int, desc: int, *args: int) -> None:
     p = Problem.read(gpu, desc, a_layout, b_layout, c_layout, d_layout)
     rules.check(p)
     factors = _factors(p, alpha, beta)
-    if not p.d.rows or not p.d.cols:
-        return
-    require(d and (not p.k or (a and b)), INVALID_VALUE, "A, B or D is null")
-    require(c != d or p.c == p.d, INVALID_VALUE, "C is D, but their layouts differ")
-    require(p.desc.bias or not p.desc.epilogue & rules.BIAS, INVALID_VALUE, "the bias is null")
+    _check_pointers(p, a, b, c, d)
+    unread = p.desc.pointer_mode == problem.HOST and not factors()[1]
+    require(c or unread, INVALID_VALUE, "C is null, but beta is not a 0 on the host")
+    require(workspace or not workspace_size, INVALID_VALUE, "the workspace is null")
+    require(workspace % 16 == 0, INVALID_VALUE, "the workspace is not aligned to 16 bytes")
     aligned = tuple(alignment(address) for address in (a, b, c, d))
     if algo_address:
         algo = Algo.read(algo_address)
@@ -37,13 +37,9 @@ def cublasLtMatmul(gpu: Gpu, handle: int, desc: int, *args: int) -> None:
     else:
         algo = algorithms.choose(p, Preference(0, workspace_size, 7, *aligned))[0]
     needed = algo.workspace(p)
-    if needed:
-        require(
-            workspace and workspace_size >= needed,
-            NOT_SUPPORTED,
-            f"{needed} bytes of workspace are needed",
-        )
-        require(workspace % 16 == 0, INVALID_VALUE, "the workspace is not aligned")
+    require(workspace_size >= needed, INVALID_VALUE, f"{needed} bytes of workspace are needed")
+    scales = alignment(p.desc.a_scale, p.desc.b_scale)
+    require(scales >= 16, NOT_SUPPORTED, "a scale is not aligned to 16 bytes")
 
     def work() -> None:
         view(workspace, "u1", [needed]).fill(POISON)
@@ -51,6 +47,17 @@ def cublasLtMatmul(gpu: Gpu, handle: int, desc: int, *args: int) -> None:
             _finish(p, _product(p, algo, a, b), *factors(), c, d)
 
     submit_for_library(gpu, stream, work, algo.cost_ms(p), EXECUTION_FAILED)
+
+
+def _check_pointers(p: Problem, a: int, b: int, c: int, d: int) -> None:
+    if not p.d.rows or not p.d.cols:
+        raise NotEmulated("an empty D makes some of the real kernels fail. Skip the call.")
+    require(d and (not p.k or (a and b)), INVALID_VALUE, "A, B or D is null")
+    require(c != d or p.c == p.d, INVALID_VALUE, "C is D, but their layouts differ")
+    if p.desc.epilogue & problem.BIAS:
+        require(p.desc.bias, INVALID_VALUE, "the bias is null")
+        if p.d.dtype == I8 and p.desc.bias % 16:
+            raise MemoryFault("the int8 kernels fault on a bias that is not aligned to 16 bytes")
 
 
 def _per_row(p: Problem, address: int, dtype: int, batch_stride: int) -> Array:
@@ -61,21 +68,16 @@ def _per_row(p: Problem, address: int, dtype: int, batch_stride: int) -> Array:
 def _factors(p: Problem, alpha: int, beta: int) -> Callable[[], tuple[Array, Array]]:
     """Alpha and beta: read now from the host, or when the work runs from the device."""
     mode, dtype = p.desc.pointer_mode, p.desc.scale_type
-    require(
-        alpha and (beta or mode == rules.VECTOR_BETA_ZERO), INVALID_VALUE, "alpha or beta is null"
-    )
 
     def scalar(address: int) -> Array:
         return widen(view(address, STORAGE[dtype], ()), dtype).copy()
 
-    if mode == rules.HOST:
+    if mode == problem.HOST:
         frozen = scalar(alpha), scalar(beta)
         return lambda: frozen
-    if mode == rules.DEVICE:
+    if mode == problem.DEVICE:
         return lambda: (scalar(alpha), scalar(beta))
-    if mode == rules.DEVICE_VECTOR:
-        return lambda: (_per_row(p, alpha, dtype, 0), _per_row(p, beta, dtype, 0))
-    host_beta = scalar(beta) if mode == rules.VECTOR_BETA_HOST else np.zeros(())
+    host_beta = scalar(beta)
     return lambda: (_per_row(p, alpha, dtype, p.desc.alpha_stride), host_beta)
 
 
@@ -86,11 +88,11 @@ def _scaled(values: Array, address: int, mode: int) -> Array:
     blocks = -(-k // 128)
     if not address:
         return wide
-    if mode == rules.TENSOR:
+    if mode == problem.TENSOR:
         scales = view(address, "f4", ())
-    elif mode == rules.OUTER_VECTOR:
+    elif mode == problem.OUTER_VECTOR:
         scales = view(address, "f4", (outer, 1))
-    elif mode == rules.VEC128:
+    elif mode == problem.VEC128:
         scales = view(address, "f4", (blocks, outer)).T.repeat(128, 1)[:, :k]
     else:
         scales = view(address, "f4", (-(-outer // 128), blocks), (-(-blocks // 4) * 4, 1))
@@ -102,15 +104,11 @@ def _scaled(values: Array, address: int, mode: int) -> Array:
 def _product(p: Problem, algo: Algo, a_address: int, b_address: int) -> Array:
     desc = p.desc
     a, b = load(a_address, p.a, desc.op_a), load(b_address, p.b, desc.op_b).swapaxes(1, 2)
-    if p.a.dtype in (F32, C64) and desc.compute in (
-        rules.FAST_16F,
-        rules.FAST_16BF,
-        rules.FAST_TF32,
-    ):
+    if p.a.dtype in (F32, C64) and desc.compute in problem.FAST_32F:
         a, b = _numbers.to_tf32(a), _numbers.to_tf32(b)
     a, b = _scaled(a, desc.a_scale, desc.a_mode), _scaled(b, desc.b_scale, desc.b_mode)
     accumulator = np.int64 if desc.scale_type == I32 else STORAGE[desc.scale_type]
-    edges = np.linspace(0, p.k, max(algo.splits, 1) + 1).astype(int)
+    edges = np.linspace(0, p.k, algo.splits + 1).astype(int)
     parts = []
     for low, high in itertools.pairwise(edges):
         # Transposed, so that the result lies in memory as a column-major D does.
@@ -133,11 +131,11 @@ def _finish(p: Problem, product: Array, alpha: Array, beta: Array, c: int, d: in
     if beta.any():
         c_scale = view(desc.c_scale, "f4", ()) if desc.c_scale else 1
         result = result + beta * c_scale * load(c, p.c)
-    if desc.epilogue & rules.BIAS:
+    if desc.epilogue & problem.BIAS:
         result = result + _per_row(p, desc.bias, p.bias_type, desc.bias_stride)
-    if desc.epilogue & rules.RELU:
+    if desc.epilogue & problem.RELU:
         result = np.maximum(result, 0)
-    if desc.epilogue & rules.GELU:
+    if desc.epilogue & problem.GELU:
         result = _numbers.gelu(result)
     if desc.amax:
         view(desc.amax, "f4", ())[...] = np.abs(result).max()

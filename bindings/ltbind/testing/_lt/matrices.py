@@ -17,15 +17,17 @@ def shape_after(layout: Layout, op: int) -> tuple[int, int]:
     return (layout.rows, layout.cols) if op == N else (layout.cols, layout.rows)
 
 
-def check_layout(name: str, layout: Layout) -> None:
-    if layout.plane_offset or layout.batch_mode:
+def require_plain(*layouts: Layout) -> None:
+    if any(layout.plane_offset or layout.batch_mode for layout in layouts):
         raise NotEmulated("the emulator covers neither planar complex nor pointer-array batches.")
-    require(layout.order in range(5), INVALID_VALUE, f"{name} has the unknown order {layout.order}")
+    for layout in layouts:
+        require(layout.order in range(5), INVALID_VALUE, f"unknown order {layout.order}")
+
+
+def least_ld(layout: Layout) -> int:
     if tile := _TILE_ROWS.get(layout.order):
-        least = 32 * tile * -(-layout.rows // tile)
-    else:
-        least = layout.rows if layout.order == COL else layout.cols
-    require(layout.ld >= least, INVALID_VALUE, f"{name} has ld {layout.ld}, less than {least}")
+        return 32 * tile * -(-layout.rows // tile)
+    return layout.rows if layout.order == COL else layout.cols
 
 
 def stride_alignment(layout: Layout) -> int:

@@ -1,11 +1,14 @@
-"""Which dense products cuBLASLt 13.1 runs on an H100, and its status for the others."""
+"""Which dense products cuBLASLt 13.1 runs on an H100, and its status for the others.
 
-from dataclasses import dataclass, replace
+The checks stand in the library's order, which decides the status when several would fail. Where a
+fallback kernel takes some sizes of an otherwise refused product, the emulator refuses them all.
+"""
 
-from ltbind.testing._gpu import Gpu, NotEmulated, require
-from ltbind.testing._lt.descriptors import Layout, MatmulDesc
+from ltbind.testing._gpu import NotEmulated, alignment, require
+from ltbind.testing._lt import problem as c
 from ltbind.testing._lt.library import INVALID_VALUE, NOT_SUPPORTED
-from ltbind.testing._lt.matrices import COL, ROW, N, check_layout, shape_after, stride_alignment
+from ltbind.testing._lt.matrices import COL, CONJUGATE, ROW, N, least_ld, require_plain, shape_after
+from ltbind.testing._lt.problem import Problem
 from ltbind.testing._numbers import (
     BF16,
     C64,
@@ -21,123 +24,201 @@ from ltbind.testing._numbers import (
     STORAGE,
 )
 
-COMPUTE_16F, COMPUTE_32F, COMPUTE_64F, COMPUTE_32I = 64, 68, 70, 72
-FAST_16F, FAST_16BF, FAST_TF32 = 74, 75, 77
-RELU, BIAS, GELU = 2, 4, 32
-TENSOR, OUTER_VECTOR, VEC128, BLOCK128 = 0, 3, 4, 5
-HOST, DEVICE, DEVICE_VECTOR, VECTOR_BETA_ZERO, VECTOR_BETA_HOST = range(5)
-
-_EPILOGUES = (1, RELU, BIAS, RELU | BIAS, GELU, GELU | BIAS)
+_EPILOGUES = (c.NO_EPILOGUE, c.RELU, c.BIAS, c.RELU | c.BIAS, c.GELU, c.GELU | c.BIAS)
 _TRAINING_EPILOGUES = (130, 134, 136, 152, 160, 164, 192, 208, 256, 512)
-_PEDANTIC = (65, 69, 71, 73)
+_FULL = 2
+_MODES = [
+    (c.TENSOR, c.TENSOR),
+    (c.OUTER_VECTOR, c.OUTER_VECTOR),
+    (c.VEC128, c.VEC128),
+    (c.VEC128, c.BLOCK128),
+    (c.BLOCK128, c.VEC128),
+]
 
-# Compute type, scale type, A, B, C, D.
-TYPES = {
-    (COMPUTE_16F, F16, F16, F16, F16, F16),
-    (COMPUTE_32I, I32, I8, I8, I32, I32),
-    (COMPUTE_32I, F32, I8, I8, I8, I8),
-    (COMPUTE_64F, F64, F64, F64, F64, F64),
-    (COMPUTE_64F, C128, C128, C128, C128, C128),
-    *((COMPUTE_32F, F32, t, t, out, out) for t in (F16, BF16) for out in (t, F32)),
-    (COMPUTE_32F, F32, I8, I8, F32, F32),
-    *(
-        (c, t, t, t, t, t)
-        for c in (COMPUTE_32F, FAST_16F, FAST_16BF, FAST_TF32)
-        for t in (F32, C64)
-    ),
-    *(
-        (COMPUTE_32F, F32, a, b, c, d)
+# Compute type, A, B, C, D -> scale type.
+_TYPES = {
+    (c.COMPUTE_16F, F16, F16, F16, F16): F16,
+    (c.COMPUTE_32I, I8, I8, I32, I32): I32,
+    (c.COMPUTE_32I, I8, I8, I8, I8): F32,
+    (c.COMPUTE_32F, I8, I8, F32, F32): F32,
+    (c.COMPUTE_32F, C64, C64, C64, C64): C64,
+    **{(c.COMPUTE_64F, t, t, t, t): t for t in (F64, C128)},
+    **{(c.COMPUTE_32F, t, t, out, out): F32 for t in (F16, BF16, F32) for out in (t, F32)},
+    **{
+        (c.COMPUTE_32F, a, b, wide, d): F32
         for a, b in ((E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3))
-        for c in (F16, BF16, F32)
-        for d in (c, E4M3, E5M2)
-        if d == c or (c != F32 and d in (E4M3, a, b))
-    ),
+        for wide in (F16, BF16, F32)
+        for d in ((wide,) if wide == F32 else (wide, E4M3, a, b))
+    },
 }
 
 
-def type_key(compute: int, *types: int) -> tuple[int, ...]:
-    return (compute - (compute in _PEDANTIC), *types)
+def _scale_type(compute: int, *dtypes: int) -> int | None:
+    if compute in c.FAST_32F and E5M2 not in dtypes:
+        compute = c.COMPUTE_32F
+    elif compute in c.PEDANTIC and dtypes[0] not in FP8:
+        compute -= 1
+    return _TYPES.get((compute, *dtypes))  # type: ignore[arg-type]
 
 
-@dataclass
-class Problem:
-    """A copy of everything that the descriptors said at the time of the call."""
-
-    desc: MatmulDesc
-    a: Layout
-    b: Layout
-    c: Layout
-    d: Layout
-
-    @classmethod
-    def read(cls, gpu: Gpu, desc: int, *layouts: int) -> "Problem":
-        copies = (replace(gpu.get(Layout, layout)) for layout in layouts)
-        return cls(replace(gpu.get(MatmulDesc, desc)), *copies)
-
-    @property
-    def layouts(self) -> tuple[Layout, ...]:
-        return self.a, self.b, self.c, self.d
-
-    @property
-    def types(self) -> tuple[int, ...]:
-        dtypes = (layout.dtype for layout in self.layouts)
-        return type_key(self.desc.compute, self.desc.scale_type, *dtypes)
-
-    @property
-    def k(self) -> int:
-        return shape_after(self.a, self.desc.op_a)[1]
-
-    @property
-    def bias_type(self) -> int:
-        if self.desc.bias_type != -1:
-            return self.desc.bias_type
-        if self.a.dtype in FP8:
-            return F16 if self.c.dtype == F16 else BF16
-        return F32 if self.d.dtype == I8 else self.d.dtype
+def has_types(compute: int, scale_type: int, *dtypes: int) -> bool:
+    return _scale_type(compute, *dtypes) == scale_type
 
 
 def check(p: Problem) -> None:
     desc = p.desc
-    if desc.epilogue in _TRAINING_EPILOGUES or desc.emulation_desc or desc.fill_mode != 2:
-        raise NotEmulated("the emulator covers the bias, ReLU and GELU epilogues only.")
-    require(desc.epilogue in _EPILOGUES, INVALID_VALUE, f"unknown epilogue {desc.epilogue}")
-    for name, layout in zip("ABCD", p.layouts, strict=True):
-        check_layout(name, layout)
-    (m, k), (k_b, n) = shape_after(p.a, desc.op_a), shape_after(p.b, desc.op_b)
-    same = k == k_b and (m, n) == (p.c.rows, p.c.cols) == (p.d.rows, p.d.cols)
-    require(same, INVALID_VALUE, "the shapes do not match")
-    require(len({x.batch for x in p.layouts}) == 1, INVALID_VALUE, "the batch counts differ")
-    require(p.types in TYPES, NOT_SUPPORTED, "unsupported types")
-    require(all(x.order in (COL, ROW) for x in p.layouts), NOT_SUPPORTED, "tiled order")
-    require(p.c.order == p.d.order, NOT_SUPPORTED, "C and D differ in order")
-    if desc.epilogue != 1:
-        require(p.d.order == COL, NOT_SUPPORTED, "an epilogue needs a column-major D")
-        require(p.d.dtype not in (I32, C64, C128), NOT_SUPPORTED, "no epilogue for this type")
-    scales = desc.a_scale or desc.b_scale or desc.c_scale or desc.d_scale or desc.amax
-    if p.a.dtype not in FP8:
-        require(not scales, INVALID_VALUE, "scales are for FP8 only")
+    if desc.epilogue in _TRAINING_EPILOGUES or desc.emulation_desc or desc.fill_mode != _FULL:
+        raise NotEmulated(
+            "the emulator covers full matrices and the bias, ReLU and GELU epilogues."
+        )
+    require_plain(*p.layouts)
+    _unsupported_unless(all(x.order in (COL, ROW) for x in p.layouts), "no kernel has tiled orders")
+    _check_types(p)
+    _check_output(p)
+    _check_scales(p)
+    _check_shapes(p)
+    _check_kernels(p)
+    if p.is_fp8:
+        _check_fp8_kernels(p)
+    elif desc.compute in (c.COMPUTE_32I, c.COMPUTE_32I + 1):
+        _check_int8_kernels(p)
+
+
+def _invalid_unless(condition: object, reason: str) -> None:
+    require(condition, INVALID_VALUE, reason)
+
+
+def _unsupported_unless(condition: object, reason: str) -> None:
+    require(condition, NOT_SUPPORTED, reason)
+
+
+def _check_types(p: Problem) -> None:
+    compute, scale_type, a, b, c_type, d = p.types
+    # Outside FP8, the library picks a family of kernels by D and one operand alone.
+    first = b if p.d.order == ROW else a
+    family = (a, b, c_type, d) if first in FP8 else (first, first, d, d)
+    expected = _scale_type(compute, *family)
+    _unsupported_unless(expected is not None, "no kernel has these types")
+    _invalid_unless((a, b, c_type, d) == family, "A and B, or C and D, differ in type")
+    _invalid_unless(scale_type == expected, f"these types need the scale type {expected}")
+
+
+def _check_output(p: Problem) -> None:
+    _invalid_unless(p.c.order == p.d.order, "C and D differ in order")
+    _invalid_unless((p.c.rows, p.c.cols) == (p.d.rows, p.d.cols), "C and D differ in shape")
+    if p.desc.epilogue & c.BIAS:
+        _unsupported_unless(p.d.order != ROW, "a bias needs a column-major D")
+        stated = p.is_fp8 or p.desc.bias_type in (-1, p.bias_type)
+        _invalid_unless(stated, f"the bias type must be {p.bias_type}")
+        size = STORAGE[p.d.dtype].itemsize
+        _invalid_unless(p.desc.bias % size == 0, f"the bias is not aligned to {size} bytes")
+
+
+def _check_scales(p: Problem) -> None:
+    desc = p.desc
+    if desc.c_mode or desc.d_mode or desc.d_out_mode or desc.d_out_scale:
+        raise NotEmulated("the emulator covers one scale for C and one for D.")
+    if not p.is_fp8:
+        pointers = (desc.a_scale, desc.b_scale, desc.c_scale, desc.d_scale, desc.amax)
+        _invalid_unless(not any(pointers + p.modes), "scales and amax are for FP8 only")
+        _invalid_unless(not desc.fast_accum, "fast accumulation is for FP8 only")
         return
-    require(p.d.dtype in FP8 or not desc.d_scale, INVALID_VALUE, "a D scale needs an FP8 D")
-    k_major = (desc.op_a == N) == (p.a.order == ROW) and (desc.op_b == N) == (p.b.order == COL)
-    require(k_major, NOT_SUPPORTED, "FP8 needs k contiguous in A and B")
-    modes = [
-        (TENSOR,) * 2,
-        (OUTER_VECTOR,) * 2,
-        (VEC128,) * 2,
-        (VEC128, BLOCK128),
-        (BLOCK128, VEC128),
-    ]
-    require((desc.a_mode, desc.b_mode) in modes, NOT_SUPPORTED, "unsupported scale modes")
+    per_tensor = p.modes == _MODES[0]
+    hopper = {c.OUTER_VECTOR, c.VEC128, c.BLOCK128}
+    known = per_tensor or p.modes == (c.VEC32, c.VEC32) or hopper.issuperset(p.modes)
+    _invalid_unless(known, "these scale modes do not go together")
+    _invalid_unless(per_tensor or p.d.dtype not in FP8, "an FP8 D needs tensor scales")
+    _invalid_unless(per_tensor or (desc.a_scale and desc.b_scale), "these modes need both scales")
+    _invalid_unless(per_tensor or not desc.c_scale, "a C scale needs tensor scales")
+    _invalid_unless(
+        p.d.dtype in FP8 or not (desc.d_scale or desc.amax), "a D scale or amax needs an FP8 D"
+    )
+
+
+def _check_shapes(p: Problem) -> None:
+    desc = p.desc
+    _invalid_unless(desc.epilogue in _EPILOGUES, f"unknown epilogue {desc.epilogue}")
+    _invalid_unless(desc.pointer_mode in range(5), f"unknown pointer mode {desc.pointer_mode}")
+    _invalid_unless({desc.op_a, desc.op_b, desc.op_c} <= {0, 1, 2}, "unknown operation")
+    _invalid_unless(
+        len({x.batch for x in p.layouts}) == 1 and p.d.batch > 0,
+        "the batch counts differ or are not positive",
+    )
+    (m, k), (k_b, n) = shape_after(p.a, desc.op_a), shape_after(p.b, desc.op_b)
+    _invalid_unless(k == k_b, f"A has k={k} and B has k={k_b}")
+    _invalid_unless((m, n) == (p.d.rows, p.d.cols), f"D must be {m} by {n}")
+    for name, layout in zip("ABCD", p.layouts, strict=True):
+        least = max(least_ld(layout), name == "D")
+        broadcast = layout.ld == 0 and name == "C"
+        _invalid_unless(
+            layout.ld >= least or broadcast, f"{name} has ld {layout.ld}, less than {least}"
+        )
+
+
+def _check_kernels(p: Problem) -> None:
+    desc = p.desc
+    _unsupported_unless(desc.op_c == N, "C cannot be transposed")
+    sizes = (size for x in p.layouts for size in (x.rows, x.cols, x.ld))
+    _unsupported_unless(max(sizes) < 2**31, "a size or leading dimension exceeds 32 bits")
+    vectors = (c.VECTOR_BETA_HOST,) if p.d.dtype == I8 else ()
+    _unsupported_unless(
+        desc.pointer_mode in (c.HOST, c.DEVICE, *vectors), "no kernel has this pointer mode"
+    )
+    if p.d.dtype in (I32, C64, C128):
+        _unsupported_unless(desc.epilogue == c.NO_EPILOGUE, "no epilogue for this type of D")
+    if p.d.dtype in (C64, C128):
+        for layout, op in (p.a, desc.op_a), (p.b, desc.op_b):
+            _unsupported_unless(
+                op != CONJUGATE or layout.order == p.d.order, "a conjugated operand needs D's order"
+            )
+
+
+def _check_k_major(p: Problem, multiple: int) -> None:
+    a, b = (p.desc.op_a == N) == (p.a.order == ROW), (p.desc.op_b == N) == (p.b.order == COL)
+    _unsupported_unless(a and b, "8-bit types need k contiguous in A and B")
+    _unsupported_unless(p.k % multiple == 0, f"k={p.k} is not a multiple of {multiple}")
+
+
+def _check_line(p: Problem, multiple: int) -> None:
+    for name, layout in ("C", p.c), ("D", p.d):
+        size = least_ld(layout) * STORAGE[layout.dtype].itemsize
+        _unsupported_unless(
+            size % multiple == 0, f"a line of {name} is not a multiple of {multiple} bytes"
+        )
+
+
+def _check_int8_kernels(p: Problem) -> None:
+    _check_k_major(p, 4)
+    _check_line(p, 4)
+
+
+def _check_fp8_kernels(p: Problem) -> None:
+    desc = p.desc
+    _check_k_major(p, 16)
+    _check_line(p, 16)
+    _unsupported_unless(p.modes in _MODES, "no kernel has these scale modes")
+    _unsupported_unless(p.modes == _MODES[0] or p.d.batch == 1, "batches need tensor scales")
+    _unsupported_unless(
+        c.VEC128 not in p.modes or not desc.fast_accum, "no fast accumulation with block scales"
+    )
+    for mode, size in zip(p.modes, (p.d.rows, p.d.cols), strict=True):
+        _unsupported_unless(
+            mode != c.VEC128 or size % 4 == 0, "1x128 scales need a multiple of 4 lines"
+        )
+    if desc.epilogue & c.BIAS:
+        _unsupported_unless(
+            desc.bias_type in (-1, p.bias_type), f"the bias type must be {p.bias_type}"
+        )
+        stride = 2 * desc.bias_stride * (p.d.batch > 1)
+        _unsupported_unless(
+            alignment(desc.bias, stride) >= 16, "the bias is not aligned to 16 bytes"
+        )
 
 
 def least_alignments(p: Problem) -> list[int]:
     """What the least demanding kernel needs of A, B, C and D, in bytes."""
-    if p.a.dtype in FP8:
+    if p.is_fp8:
         return [16] * 4
-    if p.a.dtype == I8:
+    if p.a.dtype == I8 and p.d.dtype != F32:
         return [4] * 4
     return [STORAGE[layout.dtype].itemsize for layout in p.layouts]
-
-
-def available_alignments(p: Problem, pointers: tuple[int, ...]) -> list[int]:
-    return [min(x, stride_alignment(y)) for x, y in zip(pointers, p.layouts, strict=True)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ltbind.testing._driver.streams import submit_for_library
-from ltbind.testing._gpu import Gpu, NotEmulated, require
+from ltbind.testing._gpu import Gpu, require
 from ltbind.testing._memory import POISON, Array, view, write
 from ltbind.testing._numbers import F32, STORAGE, widen
 from ltbind.testing._splt import pattern
@@ -23,8 +23,7 @@ class Structured:
 
     def __post_init__(self) -> None:
         require(self.matrix.structured, INVALID_VALUE, "the matrix is not structured")
-        if self.matrix.dtype == F32:
-            raise NotEmulated("the emulator does not cover float32's 1:2 pattern.")
+        self.group = 2 if self.matrix.dtype == F32 else 4
 
     @classmethod
     def alone(cls, gpu: Gpu, handle: int, matrix: int, is_a: int, op: int) -> "Structured":
@@ -42,17 +41,18 @@ class Structured:
         return self.matrix.stored(address, self.transposed)
 
     def sizes(self) -> tuple[int, int]:
-        """Of the compressed matrix and of the scratch buffer, in bytes."""
-        batch, size = self._packed_shape()
-        return batch * size, size
-
-    def _packed_shape(self) -> tuple[int, int]:
+        """The library's sizes of the compressed matrix and of the scratch buffer, in bytes."""
         m = self.matrix
-        size = pattern.packed_size(m.rows * m.cols, STORAGE[m.dtype].itemsize)
-        return m.batch if m.batch_stride else 1, size
+        lines, k = m.shape_after(self.transposed)
+        itemsize, batch = STORAGE[m.dtype].itemsize, m.batch if m.batch_stride else 1
+        places = -(-lines // 64) * -(-k * itemsize // 64) * 512 // itemsize
+        return batch * (lines * k * itemsize // 2 + places), batch * places
 
     def packed(self, address: int) -> Array:
-        return view(address, "u1", self._packed_shape())
+        m = self.matrix
+        batch = m.batch if m.batch_stride else 1
+        size = pattern.packed_size(m.rows * m.cols, STORAGE[m.dtype].itemsize)
+        return view(address, "u1", (batch, size), (self.sizes()[0] // batch, 1))
 
     def expand(self, address: int) -> Array:
         """The values of a compressed operand."""
@@ -66,7 +66,9 @@ def _prune(gpu: Gpu, s: Structured, source: int, target: int, method: int, strea
 
     def work() -> None:
         stored = s.stored(source)
-        mask = (pattern.strip_mask if method else pattern.tile_mask)(widen(stored, s.matrix.dtype))
+        mask = (pattern.strip_mask if method else pattern.tile_mask)(
+            widen(stored, s.matrix.dtype), s.group
+        )
         s.stored(target)[...] = np.where(mask, stored, 0)
 
     submit_for_library(gpu, stream, work, 0, EXECUTION_FAILED)
@@ -76,7 +78,8 @@ def _check(gpu: Gpu, s: Structured, source: int, flag: int, stream: int) -> None
     require(source and flag, INVALID_VALUE)
 
     def work() -> None:
-        write(flag, "i", not pattern.holds(widen(s.stored(source), s.matrix.dtype)))
+        if not pattern.holds(widen(s.stored(source), s.matrix.dtype), s.group):
+            write(flag, "i", 1)  # as in the library, nothing ever writes the 0
 
     submit_for_library(gpu, stream, work, 0, EXECUTION_FAILED)
 
@@ -91,7 +94,7 @@ def _compress(gpu: Gpu, s: Structured, source: int, target: int, scratch: int, s
     require(source and target and (scratch or not scratch_size), INVALID_VALUE)
 
     def work() -> None:
-        packed = [pattern.pack(x, widen(x, s.matrix.dtype)) for x in s.stored(source)]
+        packed = [pattern.pack(x, widen(x, s.matrix.dtype), s.group) for x in s.stored(source)]
         view(scratch, "u1", [scratch_size]).fill(POISON)
         view(target, "u1", [size]).fill(POISON)
         s.packed(target)[...] = packed
@@ -120,7 +123,9 @@ def cusparseLtSpMMACompressedSize(gpu: Gpu, handle: int, plan: int, *args: int) 
 
 
 def cusparseLtSpMMACompressedSize2(gpu: Gpu, handle: int, matrix: int, *args: int) -> None:
-    _give_sizes(Structured.alone(gpu, handle, matrix, 1, 0), *args)
+    _give_sizes(
+        Structured.alone(gpu, handle, matrix, 1, find(gpu, Matrix, matrix).transposed), *args
+    )
 
 
 def cusparseLtSpMMACompress(gpu: Gpu, handle: int, plan: int, *args: int) -> None:
@@ -128,4 +133,6 @@ def cusparseLtSpMMACompress(gpu: Gpu, handle: int, plan: int, *args: int) -> Non
 
 
 def cusparseLtSpMMACompress2(gpu: Gpu, *args: int) -> None:
-    _compress(gpu, Structured.alone(gpu, *args[:4]), *args[4:])
+    s = Structured.alone(gpu, *args[:4])
+    s.matrix.batch = 1  # the library leaves the rest of a batch uncompressed, and says nothing
+    _compress(gpu, s, *args[4:])

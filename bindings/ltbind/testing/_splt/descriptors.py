@@ -1,5 +1,6 @@
 """cuSPARSELt's descriptors, and which of them version 0.8 accepts on an H100."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,14 +21,15 @@ from ltbind.testing._splt.library import (
 
 COL, ROW = 1, 2
 COMPUTE_32I, COMPUTE_16F, COMPUTE_32F = range(3)
-CONFIGS = 4
+CONFIGS = 20
 
-# A and B, C and D, compute type.
+# A and B, C, D, compute type.
 _TYPES = {
-    (F16, F16, COMPUTE_16F),
-    *((dtype, dtype, COMPUTE_32F) for dtype in (F16, BF16, F32)),
-    *((I8, out, COMPUTE_32I) for out in (I8, I32, F16, BF16)),
-    *((dtype, out, COMPUTE_32F) for dtype in FP8 for out in (F16, BF16, F32)),
+    (F16, F16, F16, COMPUTE_16F),
+    *((t, t, t, COMPUTE_32F) for t in (F16, BF16, F32)),
+    *((I8, out, out, COMPUTE_32I) for out in (I8, I32, F16, BF16)),
+    *((t, out, out, COMPUTE_32F) for t in FP8 for out in (F16, BF16, F32)),
+    *((t, c, t, COMPUTE_32F) for t in FP8 for c in (F16, BF16)),
 }
 
 
@@ -40,8 +42,17 @@ class Matrix(Struct):
     dtype: int
     order: int
     structured: bool
+    transposed: bool = False  # whether k runs down its columns, as its last product had it
     batch: int = attribute(0, "i", 1)
     batch_stride: int = attribute(1, "q")
+
+    @property
+    def span(self) -> int:
+        return self.ld * (self.cols if self.order == COL else self.rows)
+
+    def check(self, gpu: Gpu, name: str, value: float) -> None:
+        valid = value > 0 if name == "batch" else value == 0 or value >= self.span
+        require(valid, INVALID_VALUE)
 
     def shape_after(self, op: int) -> tuple[int, int]:
         return (self.cols, self.rows) if op else (self.rows, self.cols)
@@ -75,6 +86,16 @@ class Matmul(Struct):
     def operands(self, gpu: Gpu) -> list[Matrix]:
         return [replace(find(gpu, Matrix, address)) for address in self.matrices]
 
+    def check(self, gpu: Gpu, name: str, value: float) -> None:
+        a, _, _, d = self.operands(gpu)
+        if name.endswith("_vector"):
+            require(a.dtype == I8, NOT_SUPPORTED)
+        elif name.startswith("gelu"):
+            require(d.dtype in (I8, *FP8) or (a.dtype in FP8 and d.dtype == BF16), INVALID_VALUE)
+        elif name == "bias_stride":
+            require(value == 0 or value >= d.rows, INVALID_VALUE)
+        require(not math.isnan(value), INVALID_VALUE)
+
 
 @dataclass
 class Selection(Struct):
@@ -82,21 +103,32 @@ class Selection(Struct):
     config: int = attribute(0, "i")
     config_count: int = attribute(1, "i", CONFIGS, writable=False)
     iterations: int = attribute(2, "i", 5)
-    split_k: int = attribute(3, "i", 1)
+    split_k: int = attribute(3, "i", -1)
     split_k_mode: int = attribute(4, "i", 1)
     split_k_buffers: int = attribute(5, "i")
+
+    def check(self, gpu: Gpu, name: str, value: float) -> None:
+        allowed = {
+            "config": range(CONFIGS),
+            "split_k": (-1, 1),
+            "split_k_mode": (1, 2),
+            "split_k_buffers": (0,),
+        }
+        require(name not in allowed or value in allowed[name], INVALID_VALUE)
 
 
 def _init_matrix(structured: bool, gpu: Gpu, handle: int, address: int, *args: int) -> None:
     rows, cols, ld, aligned, dtype, order = args[:6]
     find(gpu, Handle, handle)
     require(order in (COL, ROW) and not any(args[6:]), INVALID_VALUE)
+    require(dtype in (F16, BF16, F32, I8, I32, E4M3, E5M2), INVALID_VALUE)
     require(min(rows, cols) > 0 and ld >= (rows if order == COL else cols), INVALID_VALUE)
-    require(aligned and aligned % 16 == 0, INVALID_VALUE)
-    require(dtype in (F16, BF16, F32, I8, I32, E4M3, E5M2), NOT_SUPPORTED)
+    require(aligned and aligned % 16 == 0, NOT_SUPPORTED)
     unit = (32 if structured else 16) // STORAGE[dtype].itemsize
     require(rows % unit == cols % unit == ld % unit == 0, NOT_SUPPORTED)
-    place(gpu, address, Matrix(rows, cols, ld, dtype, order, structured))
+    matrix = Matrix(rows, cols, ld, dtype, order, structured)
+    matrix.batch_stride = matrix.span
+    place(gpu, address, matrix)
 
 
 def cusparseLtMatmulDescriptorInit(gpu: Gpu, handle: int, address: int, *args: int) -> None:
@@ -107,12 +139,14 @@ def cusparseLtMatmulDescriptorInit(gpu: Gpu, handle: int, address: int, *args: i
     require(a.structured != b.structured and not c.structured and not d.structured, INVALID_VALUE)
     (m, k), (k_b, n) = a.shape_after(desc.op_a), b.shape_after(desc.op_b)
     require(k == k_b and (m, n) == (c.rows, c.cols) == (d.rows, d.cols), INVALID_VALUE)
-    require((c.ld, c.order) == (d.ld, d.order), INVALID_VALUE)
-    require(a.batch == b.batch == c.batch == d.batch, INVALID_VALUE)
-    require(a.dtype == b.dtype and c.dtype == d.dtype, NOT_SUPPORTED)
-    require((a.dtype, d.dtype, desc.compute) in _TYPES, NOT_SUPPORTED)
+    require(a.batch == b.batch == c.batch, INVALID_VALUE)
+    require((c.ld, c.order) == (d.ld, d.order), NOT_SUPPORTED)
+    require(a.dtype == b.dtype, NOT_SUPPORTED)
+    require((a.dtype, c.dtype, d.dtype, desc.compute) in _TYPES, NOT_SUPPORTED)
     if STORAGE[a.dtype].itemsize == 1:
         require((a.order == ROW) != desc.op_a and (b.order == COL) != desc.op_b, NOT_SUPPORTED)
+    structured = find(gpu, Matrix, desc.matrices[b.structured])
+    structured.transposed = bool(desc.op_a) if a.structured else not desc.op_b
     place(gpu, address, desc, counted=False)
 
 
@@ -123,14 +157,15 @@ def cusparseLtMatmulAlgSelectionInit(gpu: Gpu, handle: int, out: int, desc: int,
     place(gpu, out, Selection())
 
 
-def _set(kind: type[Struct], gpu: Gpu, handle: int, address: int, *args: int) -> None:
+def _set(
+    kind: type[Matrix | Matmul | Selection], gpu: Gpu, handle: int, address: int, *args: int
+) -> None:
     find(gpu, Handle, handle)
     owner = find(gpu, kind, address)
     if kind is Matmul and args[0] in range(10, 20):
         raise NotEmulated("the emulator does not cover cuSPARSELt's scale attributes.")
     name, value = _attributes.incoming(owner, args[0], args[1], args[2], INVALID_VALUE)
-    require(name != "config" or value in range(CONFIGS), INVALID_VALUE)
-    require(name not in ("batch", "split_k", "iterations") or value > 0, INVALID_VALUE)
+    owner.check(gpu, name, value)
     setattr(owner, name, value)
 
 

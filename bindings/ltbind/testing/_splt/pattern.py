@@ -1,4 +1,7 @@
-"""The 2:4 pattern along the last axis, and the emulator's own compressed form of it."""
+"""The pattern along the last axis, and the emulator's own compressed form of it.
+
+Half of each group is zero. A group has 4 elements, or 2 for float32.
+"""
 
 import itertools
 from functools import cache
@@ -7,62 +10,62 @@ import numpy as np
 
 from ltbind.testing._memory import Array
 
-
-def _groups(array: Array) -> Array:
-    return array.reshape(*array.shape[:-1], -1, 4)
+_SHIFTS = np.array([0, 2, 4, 6], np.uint8)
 
 
-def holds(values: Array) -> bool:
-    return bool((np.count_nonzero(_groups(values), axis=-1) <= 2).all())
+def _groups(array: Array, group: int) -> Array:
+    return array.reshape(*array.shape[:-1], -1, group)
 
 
-def _largest_two(values: Array) -> Array:
-    return np.argsort(-np.abs(_groups(values).astype(np.float32)), kind="stable")[..., :2]
+def holds(values: Array, group: int) -> bool:
+    return bool((np.count_nonzero(_groups(values, group), axis=-1) <= group // 2).all())
 
 
-def strip_mask(values: Array) -> Array:
-    """Keeps the two largest of each four."""
-    mask = np.zeros(_groups(values).shape, bool)
-    np.put_along_axis(mask, _largest_two(values), True, -1)
+def _larger_half(values: Array, group: int) -> Array:
+    sizes = np.abs(_groups(values, group).astype(np.float32))
+    return np.argsort(-sizes, kind="stable")[..., : group // 2]
+
+
+def strip_mask(values: Array, group: int) -> Array:
+    """Keeps the larger half of each group."""
+    mask = np.zeros(_groups(values, group).shape, bool)
+    np.put_along_axis(mask, _larger_half(values, group), True, -1)
     return mask.reshape(values.shape)
 
 
 @cache
-def _tile_patterns() -> Array:
-    rows = [row for row in itertools.product((1, 0), repeat=4) if sum(row) == 2]
-    tiles = np.array(list(itertools.product(rows, repeat=4)))
-    return np.asarray(tiles[(tiles.sum(1) == 2).all(1)].reshape(-1, 16), np.float32)
+def _tile_patterns(group: int) -> Array:
+    rows = [row for row in itertools.product((1, 0), repeat=group) if sum(row) == group // 2]
+    tiles = np.array(list(itertools.product(rows, repeat=group)), np.float32)
+    return np.reshape(tiles[(tiles.sum(1) == group // 2).all(1)], (-1, group * group))
 
 
-def tile_mask(values: Array) -> Array:
-    """Keeps the heaviest eight of each 4x4 tile that leave two in each row and column."""
+def tile_mask(values: Array, group: int) -> Array:
+    """Keeps the heaviest half of each square tile that has the pattern both ways."""
     batch, rows, _ = values.shape
-    tiles = np.abs(values.astype(np.float32)).reshape(batch, rows // 4, 4, -1, 4).swapaxes(2, 3)
-    best = (tiles.reshape(-1, 16) @ _tile_patterns().T).argmax(1)
-    return (
-        np.asarray(_tile_patterns()[best] > 0)
-        .reshape(tiles.shape)
-        .swapaxes(2, 3)
-        .reshape(values.shape)
-    )
+    patterns, sizes = _tile_patterns(group), np.abs(values.astype(np.float32))
+    tiles = sizes.reshape(batch, rows // group, group, -1, group).swapaxes(2, 3)
+    kept: Array = patterns[(tiles.reshape(-1, group * group) @ patterns.T).argmax(1)] > 0
+    return kept.reshape(tiles.shape).swapaxes(2, 3).reshape(values.shape)
 
 
 def packed_size(count: int, itemsize: int) -> int:
     return count // 2 * itemsize + count // 8
 
 
-def pack(stored: Array, values: Array) -> Array:
-    """One matrix as bytes: the two kept elements of each four, then their 2-bit places."""
-    places = _largest_two(values)
-    kept = np.ascontiguousarray(np.take_along_axis(_groups(stored), places, -1))
-    codes = places.reshape(-1, 4) @ np.array([1, 4, 16, 64])
+def pack(stored: Array, values: Array, group: int) -> Array:
+    """One matrix as bytes: the kept elements, then their 2-bit places in their groups."""
+    places = _larger_half(values, group)
+    kept = np.ascontiguousarray(np.take_along_axis(_groups(stored, group), places, -1))
+    codes = (places.reshape(-1, 4) << _SHIFTS).sum(1)
     return np.concatenate([kept.reshape(-1).view(np.uint8), codes.astype(np.uint8)])
 
 
 def unpack(data: Array, dtype: np.dtype[np.generic], shape: tuple[int, int]) -> Array:
+    """For groups of 4: no float32 product can be planned."""
     count = shape[0] * shape[1]
     kept, codes = np.split(data, [count // 2 * dtype.itemsize])
-    places = codes[:, None] >> np.array([0, 2, 4, 6], np.uint8) & 3
+    places = codes[:, None] >> _SHIFTS & 3
     groups = np.zeros((count // 4, 4), dtype)
     np.put_along_axis(groups, places.reshape(-1, 2), kept.view(dtype).reshape(-1, 2), -1)
     return groups.reshape(shape)

@@ -16,22 +16,24 @@ class Plan(Struct):
     kind = "sparse_plan"
     desc_address: int
     selection_address: int
+    biased: bool  # a bias may move after planning, but one that comes later is ignored
 
     def desc(self, gpu: Gpu) -> Matmul:
-        return replace(find(gpu, Matmul, self.desc_address))
+        desc = find(gpu, Matmul, self.desc_address)
+        return replace(desc, bias=desc.bias if self.biased else 0)
 
     def selection(self, gpu: Gpu) -> Selection:
         return find(gpu, Selection, self.selection_address)
 
     def workspace(self, gpu: Gpu) -> int:
+        """Never 0, and it changes with the configuration, so also in a search."""
         d = self.desc(gpu).operands(gpu)[3]
-        splits = self.selection(gpu).split_k
-        return 4 * d.batch * d.rows * d.cols * splits * (splits > 1)
+        return 832 + 4 * d.rows * self.selection(gpu).config
 
 
 def cusparseLtMatmulPlanInit(gpu: Gpu, handle: int, out: int, desc: int, selection: int) -> None:
     find(gpu, Handle, handle)
-    plan = Plan(desc, selection)
+    plan = Plan(desc, selection, bool(find(gpu, Matmul, desc).bias))
     plan.selection(gpu)
     if plan.desc(gpu).operands(gpu)[0].dtype == F32:
         raise NotEmulated(
