@@ -1,0 +1,79 @@
+"""GPU time of dense products on the shapes of a Llama layer."""
+
+from collections.abc import Iterator
+from itertools import product as combinations
+from typing import Any
+
+import torch
+
+import ltbind
+from benchmarks import timing
+from benchmarks.products import COPIES, NAMES, TOLERANCE, planned
+from benchmarks.results import Comparison, Timing
+from scripts.tensors import BF16, E4M3, INT8, draw, empty, product, scale
+
+LLAMA_WEIGHTS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+LLAMA_ROWS = (1, 32, 128, 512, 4096)
+
+_MM, _SAME, _INVARIANT = "torch.mm", "GPU time, batch-invariant bf16", "invariant, tuned"
+_CUBE = (4096,) * 3
+
+COMPARISONS = (
+    Comparison("GPU time, tuned bf16", "bf16", "tuned", _MM, 1.0, 1.05),
+    Comparison("GPU time, tuned FP8", "FP8", "tuned", "torch._scaled_mm", 0.99, 1.03),
+    Comparison("GPU time, tuned int8", "int8", "tuned", "torch._int_mm", 1.35, 1.5),
+    Comparison(f"{_SAME}, m ≥ 128", "bf16", _INVARIANT, _MM, 0.95, 1.0, lambda s: s[0] >= 128),
+    Comparison(f"{_SAME}, m < 128", "bf16", _INVARIANT, _MM, None, 0.9, lambda s: s[0] < 128),
+    Comparison("GPU time, untuned bf16 4096³", "bf16", "untuned", _MM, 0.97, only=_CUBE.__eq__),
+    Comparison("GPU time, untuned bf16", "bf16", "untuned", _MM),
+    Comparison("GPU time, untuned FP8", "FP8", "untuned", "torch._scaled_mm"),
+    Comparison("GPU time, untuned int8", "int8", "untuned", "torch._int_mm"),
+    Comparison(f"{_SAME}, untuned", "bf16", "invariant, untuned", _MM),
+)
+
+
+def measure(budget_s: float) -> Iterator[Timing]:
+    for dtype, (n, k) in combinations(NAMES, LLAMA_WEIGHTS):
+        weights = [draw(dtype, n, k).T for _ in range(COPIES)]
+        for m in LLAMA_ROWS:
+            if dtype is not INT8 or m > 16:  # PyTorch's limit
+                times = _times(draw(dtype, m, k), weights, budget_s)
+                yield Timing(NAMES[dtype], (m, n, k), times)
+
+
+def _times(x: Any, weights: list[Any], budget_s: float) -> dict[str, float]:
+    w = weights[0]
+    expected, scales = product(x, w), None
+    out = empty(torch.int32 if x.dtype is INT8 else BF16, *expected.shape)
+    if x.dtype is E4M3:
+        scales = ltbind.ScaleSet(scale(), scale())
+        expected *= scales.a * scales.b
+    contenders = {
+        "untuned": planned(x, w, out, None, scales),
+        "tuned": planned(x, w, out, budget_s, scales),
+    }
+    if x.dtype is BF16:
+        contenders |= {
+            "invariant, untuned": planned(x, w, out, None, batch_invariant=True),
+            "invariant, tuned": planned(x, w, out, budget_s, batch_invariant=True),
+            "torch.mm": lambda w: torch.mm(x, w, out=out),
+            "torch.mm / cuBLASLt": lambda w: _mm_by_cublaslt(x, w, out),
+        }
+    elif scales:
+        contenders["torch._scaled_mm"] = lambda w: torch._scaled_mm(
+            x, w, scales.a, scales.b, out_dtype=BF16, out=out
+        )
+    else:
+        contenders["torch._int_mm"] = lambda w: torch._int_mm(x, w, out=out)
+    timing.check(contenders, w, expected, 0 if x.dtype is INT8 else TOLERANCE)
+    return timing.gpu_times(contenders, weights)
+
+
+def _mm_by_cublaslt(x: Any, w: Any, out: Any) -> Any:
+    choose = torch.backends.cuda.preferred_blas_library
+    before = choose()
+    choose("cublaslt")
+    try:
+        return torch.mm(x, w, out=out)
+    finally:
+        choose(before)

@@ -1,0 +1,75 @@
+"""Host time for each call of a product that is too small for the GPU to matter."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+import ltbind
+from benchmarks import timing
+from benchmarks.products import TOLERANCE
+from benchmarks.results import Comparison, Timing
+from scripts.tensors import F16, draw, empty, product
+
+SIZE = 64
+SHAPE = (SIZE,) * 3
+
+COMPARISONS = (
+    Comparison("Host time, `matmul(a, b)`", "host", "matmul", "torch.mm", 0.85, 1.0),
+    Comparison("Host time, `matmul(a, b)`", "host, nvmath", "matmul", "nvmath one-shot", 17, 20),
+    Comparison("Host time, `plan(a, b, out=d)`", "host", "plan", "torch.mm(out=)", 0.9, 1.05),
+    Comparison("Host time, bound `run()`", "host", "run", "torch.mm(out=)", 3, 4.5),
+    Comparison("Host time, `plan(a, b)`", "host, nvmath", "plan", "nvmath execute"),
+    Comparison("Host time, `run()` on a side stream", "host, side stream", "run", "torch.mm(out=)"),
+    Comparison("Host time, two shapes in turn", "host, two shapes", "matmul", "torch.mm"),
+    Comparison("Host time, `Linear` with bias", "host, bias", "Linear", "F.linear"),
+    Comparison("Host time, CuPy arrays with `out`", "host, CuPy", "matmul", "cupy.matmul"),
+)
+
+
+def measure(budget_s: float) -> Iterator[Timing]:
+    a, b, d, bias = *(draw(F16, SIZE, SIZE) for _ in range(3)), draw(F16, SIZE)
+    expected = product(a, b)
+    plan, layer = ltbind.MatmulPlan(a, b), ltbind.Linear(b, bias)
+    run = plan.bind(a, b, out=d)
+    fresh = {"matmul": lambda a: ltbind.matmul(a, b), "torch.mm": lambda a: torch.mm(a, b)}
+    bound = {"run": lambda _: run(), "torch.mm(out=)": lambda a: torch.mm(a, b, out=d)}
+    yield _timed("host", fresh | {"plan": lambda a: plan(a, b, out=d)} | bound, [a], expected)
+    with torch.cuda.stream(timing.side_stream()):
+        on_side_stream = _timed("host, side stream", bound, [a], expected)
+    yield on_side_stream
+    yield _timed("host, two shapes", fresh, [a, draw(F16, SIZE // 2, SIZE)], expected)
+    layers = {"Linear": lambda a: layer(a), "F.linear": lambda a: F.linear(a, b, bias)}
+    yield _timed("host, bias", layers, [a], product(a, b.T) + bias)
+    yield _beside_cupy(a, b, expected)
+    yield _beside_nvmath(a, b, expected, {"matmul": fresh["matmul"], "plan": lambda a: plan(a, b)})
+
+
+def _timed(work: str, contenders: timing.Contenders, inputs: list[Any], expected: Any) -> Timing:
+    torch.cuda.synchronize()
+    timing.check(contenders, inputs[0], expected, TOLERANCE)
+    return Timing(work, SHAPE, timing.host_times(contenders, inputs))
+
+
+def _beside_cupy(a: Any, b: Any, expected: Any) -> Timing:
+    import cupy
+
+    a, b, d = map(cupy.from_dlpack, (a, b, empty(F16, SIZE, SIZE)))
+    contenders = {
+        "matmul": lambda a: ltbind.matmul(a, b, out=d),
+        "cupy.matmul": lambda a: cupy.matmul(a, b, out=d),
+    }
+    return _timed("host, CuPy", contenders, [a], expected)
+
+
+def _beside_nvmath(a: Any, b: Any, expected: Any, ours: timing.Contenders) -> Timing:
+    from nvmath.linalg.advanced import Matmul, matmul
+
+    with Matmul(a, b) as planned:
+        planned.plan()
+        peers = {
+            "nvmath one-shot": lambda a: matmul(a, b),
+            "nvmath execute": lambda _: planned.execute(),
+        }
+        return _timed("host, nvmath", {**ours, **peers}, [a], expected)

@@ -1,0 +1,178 @@
+"""Check every dtype and scale mode against float64, and write the table of docs/support.md."""
+
+import argparse
+import string
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import ltbind
+from scripts import pages
+from scripts.tensors import BF16, E4M3, E5M2, F16, F32, INT8, Operand, poison, scale_set, wide
+
+ROWS = (1, 3, 17, 4096)
+WEIGHTS = ((1024, 1024), (50257, 512), (1024, 100), (50257, 100))  # (n, k)
+
+_UNSCALED = (None, None)
+_MODES = (
+    *((mode, mode) for mode in (None, "tensor", "vector", "1x128", "128x128")),
+    ("tensor", "vector"),
+    ("1x128", "128x128"),
+)
+_NOT_OFFERED, _FAILED = "not offered", "**failed**"
+
+
+class Case(NamedTuple):
+    dtypes: tuple[Any, Any]
+    modes: tuple[str | None, str | None] = _UNSCALED
+    sparse: bool = False
+    precision: str = "highest"
+
+    @property
+    def is_promised(self) -> bool:
+        """Whether a refusal is a fault. Other cases depend on the GPU and the release."""
+        if not self.sparse:
+            return True
+        if self.dtypes[0] in (F16, BF16):
+            return self.modes == _UNSCALED
+        return self.dtypes[0] in (E4M3, INT8) and not {*self.modes} & {"1x128", "128x128"}
+
+    @property
+    def sum_error(self) -> float:
+        """As a part of the largest result. Hopper sums FP8 products with about 14 bits."""
+        if self.precision == "tf32" or self.dtypes[0] in (E4M3, E5M2):
+            return 2e-3
+        exact_operands = self.modes == _UNSCALED
+        return 1e-13 if self.dtypes[0].to_real() is torch.float64 and exact_operands else 2e-5
+
+    @property
+    def titles(self) -> list[str]:
+        names = [str(dtype).removeprefix("torch.").removesuffix("fn") for dtype in self.dtypes]
+        names = [name.removeprefix("float8_") for name in names]
+        operands = " by ".join(dict.fromkeys(names)) + " as TF32" * (self.precision == "tf32")
+        modes = " by ".join(dict.fromkeys(mode or "none" for mode in self.modes))
+        return [operands + ", 2:4" * self.sparse, modes]
+
+
+def cases() -> Iterator[Case]:
+    for dtype in (F16, BF16, F32, torch.float64, E4M3, E5M2, INT8):
+        yield from (Case((dtype, dtype), modes) for modes in _MODES)
+    yield from (Case((E5M2, E4M3), modes) for modes in _MODES)
+    yield Case((F32, F32), precision="tf32")
+    yield from (Case((dtype, dtype)) for dtype in (torch.complex64, torch.complex128))
+    for dtype in (F16, BF16, E4M3, E5M2, INT8):
+        yield from (Case((dtype, dtype), modes, sparse=True) for modes in _MODES)
+    yield Case((F32, F32), sparse=True, precision="tf32")
+
+
+class Outcome(NamedTuple):
+    """The added steps, and whether `strict=True` runs without them."""
+
+    steps: tuple[str, ...]
+    optional: bool
+
+
+def run(case: Case, n: int, k: int, rows: Sequence[int]) -> dict[int, Outcome]:
+    """The outcome for each row count. Raises if a result is wrong."""
+    whole = Operand.random(case.dtypes[0], max(rows), k, case.modes[0])
+    w = Operand.random(case.dtypes[1], n, k, case.modes[1])
+    if case.sparse:
+        w = w._replace(values=ltbind.sparse.prune(w.values))
+    b, meaning = (ltbind.sparse.compress(w.values) if case.sparse else w.values).T, w.meaning().T
+    outcomes = {}
+    for m in rows:
+        x = whole.take(slice(m))
+        scales = scale_set(x, w)
+        options: dict[str, Any] = {"scales": scales, "precision": case.precision, "tune": False}
+        plan = ltbind.MatmulPlan(x.values, b, **options)
+        out = poison(plan(x.values, b, scales=scales))
+        assert_close(plan(x.values, b, scales=scales, out=out), x.meaning() @ meaning, case)
+        steps = tuple(
+            line.removeprefix("Added step: ").partition(", because")[0]
+            for line in plan.explain().splitlines()
+            if line.startswith("Added step: ")
+        )
+        try:
+            ltbind.MatmulPlan(x.values, b, **options, strict=True)
+        except ltbind.UnsupportedError:
+            assert steps, f"strict=True refuses {m} rows, but explain() names no added step"
+            outcomes[m] = Outcome(steps, optional=False)
+        else:
+            outcomes[m] = Outcome(steps, optional=bool(steps))
+    return outcomes
+
+
+def assert_close(result: Any, expected: Any, case: Case) -> None:
+    """Each element is within one rounding to the result's type, plus the error of its sum."""
+    excess = (wide(result) - expected).abs()
+    if result.dtype is not torch.int32:
+        sizes = expected.abs()
+        excess.sub_(sizes, alpha=torch.finfo(result.dtype).eps / 2)
+        excess -= case.sum_error * sizes.max()
+    worst = float(excess.max())
+    assert worst <= 0, f"with {len(result)} rows, an element is off by {worst:.3g} too much"
+
+
+def cell(outcomes: dict[int, Outcome], letters: dict[str, str]) -> str:
+    """Steps as letters, which are given out on first use. Row counts appear if they matter."""
+    groups: dict[str, list[str]] = {}
+    for m, (steps, optional) in outcomes.items():
+        for step in steps:
+            letters.setdefault(step, string.ascii_letters.swapcase()[len(letters)])
+        text = "".join(sorted({letters[step] for step in steps})) or "native"
+        groups.setdefault(f"({text})" if optional else text, []).append(str(m))
+    if len(groups) == 1:
+        return next(iter(groups))
+    return "; ".join(f"{', '.join(rows)}: {text}" for text, rows in groups.items())
+
+
+def survey(
+    weights: Sequence[tuple[int, int]] = WEIGHTS, rows: Sequence[int] = ROWS
+) -> tuple[str, int]:
+    """The table with its legend, and how many of its cells failed."""
+    letters: dict[str, str] = {}
+
+    def tried(case: Case, n: int, k: int) -> str:
+        try:
+            return cell(run(case, n, k, rows), letters)
+        except Exception as error:
+            if isinstance(error, ltbind.UnsupportedError) and not case.is_promised:
+                return _NOT_OFFERED
+            print(f"{case}, n={n}, k={k}: {traceback.format_exc(-2)}", file=sys.stderr)
+            return _FAILED
+
+    lines: dict[tuple[str, ...], list[str]] = {}  # modes with equal cells share a line
+    cells = []
+    for case in cases():
+        operands, modes = case.titles
+        cells += (own := [tried(case, n, k) for n, k in weights])
+        lines.setdefault((operands, *own), []).append(modes)
+    failed = cells.count(_FAILED)
+    right = (len(cells) - failed - cells.count(_NOT_OFFERED)) * len(rows)
+    header = ["Operands", "Scales", *(f"n={n}, k={k}" for n, k in weights)]
+    parts = (
+        f"{right:,} products agree with float64.",
+        pages.table(header, ([key[0], ", ".join(modes), *key[1:]] for key, modes in lines.items())),
+        pages.table(["Letter", "Added step"], ([letter, step] for step, letter in letters.items())),
+    )
+    return "\n\n".join(parts), failed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m scripts.support_table", description=__doc__)
+    parser.add_argument("--page", type=Path, default=pages.DOCS / "support.md")
+    page = parser.parse_args().page
+    machine = pages.machine()
+    torch.manual_seed(0)
+    text, failed = survey()
+    print(text := f"{machine}. {text}")
+    pages.fill(page, "support", text)
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

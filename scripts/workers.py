@@ -1,0 +1,86 @@
+"""Runs tasks in processes of their own, so that a crash or a hang costs only one task."""
+
+import multiprocessing
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple
+
+Task = tuple[Any, ...]  # a function and its arguments
+
+RESTARTS = 5  # for each queue; after that, its other tasks are not run
+
+
+class Report(NamedTuple):
+    task: Task
+    passed: bool
+    text: str  # what the function returned, or what went wrong
+
+
+def run(
+    queues: Iterable[Iterable[Task]], can_go_on: Callable[[], bool], patience_s: float
+) -> Generator[Report, None, None]:
+    """One process for each queue. It is replaced if it dies, if it is silent for `patience_s`,
+    or if `can_go_on()` is false there after a failure."""
+    workers = [_Worker(tasks, can_go_on) for tasks in map(deque, queues) if tasks]
+    try:
+        while busy := [worker for worker in workers if worker.tasks]:
+            ready = wait([worker.pipe for worker in busy], min(patience_s, 1))
+            for worker in busy:
+                if worker.pipe in ready:
+                    yield worker.receive()
+                elif time.monotonic() - worker.heard > patience_s:
+                    yield worker.give_up(f"no answer in {patience_s:g} s")
+    finally:
+        for worker in workers:
+            worker.stop()
+
+
+class _Worker:
+    def __init__(self, tasks: deque[Task], can_go_on: Callable[[], bool]) -> None:
+        self.tasks, self._can_go_on, self._restarts = tasks, can_go_on, RESTARTS
+        self._start()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")  # a forked child cannot use CUDA
+        self.pipe, theirs = context.Pipe(duplex=False)
+        self._process = context.Process(target=_work, args=(self.tasks, self._can_go_on, theirs))
+        self._process.start()
+        theirs.close()
+        self.heard = time.monotonic()
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def receive(self) -> Report:
+        try:
+            passed, text, usable = self.pipe.recv()
+        except EOFError:
+            self._process.join(10)
+            return self.give_up(f"the process ended with status {self._process.exitcode}")
+        self.heard = time.monotonic()
+        return Report(self.tasks.popleft(), passed, text) if usable else self.give_up(text)
+
+    def give_up(self, why: str) -> Report:
+        """Fail the task under way, and go on in a new process."""
+        report = Report(self.tasks.popleft(), False, why)
+        self.stop()
+        self._restarts -= 1
+        if self._restarts < 0:
+            self.tasks.clear()
+        if self.tasks:
+            self._start()
+        return report
+
+
+def _work(tasks: Iterable[Task], can_go_on: Callable[[], bool], pipe: Any) -> None:
+    for function, *arguments in tasks:
+        try:
+            pipe.send((True, function(*arguments), True))
+        except Exception:
+            pipe.send((False, traceback.format_exc(-3), usable := can_go_on()))
+            if not usable:
+                return

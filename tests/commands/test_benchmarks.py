@@ -1,0 +1,103 @@
+"""The benchmark's arithmetic and reports. Nothing here is timed."""
+
+import shutil
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from benchmarks import report
+from benchmarks.__main__ import main, measure
+from benchmarks.results import Comparison, Ratio, Run, Timing, ratio
+from scripts import pages
+
+TIMINGS = [
+    Timing("dense", (1,), {"ours": 1.0, "peer": 2.0, "peer / other": 3.0}),
+    Timing("dense", (128,), {"ours": 1.0, "peer": 64.0, "peer / other": 32.0}),
+    Timing("sparse", (1,), {"ours": 4.0, "peer": 1.0}),
+]
+DENSE = Comparison("Dense", "dense", "ours", "peer", must=5, aim=9)
+
+
+def example_run():
+    ratios = [ratio(DENSE, TIMINGS), ratio(Comparison("Sparse", "sparse", "ours", "peer"), TIMINGS)]
+    return Run({"Machine": "a GPU"}, ratios, TIMINGS, {})
+
+
+@pytest.mark.parametrize(
+    ("changes", "mean"),
+    [
+        ({}, 8),
+        ({"only": lambda shape: shape[0] >= 128}, 32),
+        ({"work": ("dense", "sparse"), "only": lambda shape: shape == (1,)}, 0.5**0.5),
+    ],
+)
+def test_a_ratio_is_the_geometric_mean_of_the_peers_best_time_over_ours(changes, mean):
+    assert ratio(DENSE._replace(**changes), TIMINGS).mean == pytest.approx(mean)
+
+
+@pytest.mark.parametrize(
+    ("must", "aim", "measured", "verdict"),
+    [
+        (1, 2, [0.999], "missed"),
+        (1, 2, [1.5], "must met"),
+        (1, 2, [2.5], "aim met"),
+        (None, 2, [1.5], "below aim"),
+        (None, None, [1.5], ""),
+        (1, 2, [], "not measured"),
+    ],
+)
+def test_verdicts(must, aim, measured, verdict):
+    assert Ratio("", "", must, aim, measured).verdict == verdict
+
+
+def test_a_failing_section_loses_nothing_else(monkeypatch):
+    def failing(budget_s):
+        yield TIMINGS[2]
+        raise RuntimeError("out of luck\nand more")
+
+    for name, section in {
+        "bad": SimpleNamespace(COMPARISONS=(DENSE,), measure=failing),
+        "good": SimpleNamespace(COMPARISONS=(DENSE,), measure=lambda _: TIMINGS[:2]),
+    }.items():
+        monkeypatch.setitem(sys.modules, f"benchmarks.{name}", section)
+    run = Run({}, [], [], {})
+    assert [*measure(run, ["bad", "good"], 0)] == ["bad", "good"]
+    assert [r.verdict for r in run.ratios] == ["not measured", "must met"]
+    assert len(run.timings) == 3
+    assert "**Section bad stopped early:** RuntimeError: out of luck\n" in report.summary(run)
+
+
+def test_reports_survive_json():
+    run = Run.from_json(example_run().to_json())
+    assert run == example_run()
+    targets, others = report.summary(run).split("Without a target")
+    assert "| Dense | peer | 8.00 | 2.00 to 32.00 | 5 | 9 | must met |" in targets
+    assert "| Sparse | peer | 0.250 |  |" in others
+    assert "| dense | 128 | 1.0 | 64.0 | 32.0 |" in report.details(run)
+
+
+def test_saved_results_update_the_manual(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    shutil.copy(pages.DOCS / "performance.md", tmp_path)
+    monkeypatch.setattr(pages, "DOCS", tmp_path)
+    (saved := tmp_path / "saved.json").write_text(example_run().to_json())
+    assert main(["--load", str(saved), "--out", str(tmp_path / "out"), "--docs"]) == 0
+    assert report.summary(example_run()) in (tmp_path / "performance.md").read_text()
+    assert (tmp_path / "performance.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_unknown_section_is_named(capsys):
+    with pytest.raises(SystemExit):
+        main(["dence"])
+    assert "no section 'dence'" in capsys.readouterr().err
+
+
+def test_a_contender_cannot_pass_on_anothers_result():
+    torch = pytest.importorskip("torch")
+    from benchmarks.timing import check
+
+    expected, out = torch.arange(6.0), torch.empty(6)
+    check({"right": out.copy_}, expected, expected, 0)
+    with pytest.raises(AssertionError, match="idle is off by nan"):
+        check({"right": out.copy_, "idle": lambda _: out}, expected, expected, 0.01)
