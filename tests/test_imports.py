@@ -1,0 +1,95 @@
+"""Imports point one way, also those inside functions. docs/architecture.md has the picture."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+# From the top down. A part may import those of later rows, and not its neighbours.
+LAYERS = (
+    ("__main__", "testing"),
+    ("_ops", "sparse", "_probe"),
+    ("_dense", "_sparse"),
+    ("_product",),
+    ("_runtime", "descriptors"),
+    ("lt", "splt", "_cuda"),
+    ("_generated",),
+    ("_marshal", "_lifetime"),
+    ("_libraries",),
+    ("_loading",),
+    ("_errors", "_features", "_suggest"),
+    ("ltbind_dynload",),
+)
+DEPTH = {part: depth for depth, row in enumerate(LAYERS) for part in row}
+
+
+def part_of(module):
+    package, *rest = module.split(".")
+    return {"ltbind": rest[0] if rest else "ltbind", "ltbind_dynload": package}.get(package)
+
+
+def imported(source):
+    """The dotted name of everything that the source imports."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import would hide its layer"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def upward(module, source):
+    own = part_of(module)
+    for name in imported(source):
+        if (part := part_of(name)) not in (None, own) and DEPTH.get(part, -1) <= DEPTH[own]:
+            yield f"{module} imports {name}"
+
+
+@pytest.fixture(scope="module")
+def sources():
+    found = {
+        ".".join(path.relative_to(ROOT / folder).with_suffix("").parts): path.read_text()
+        for folder in ("bindings", "dynload")
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    del found["ltbind.__init__"]  # it exports all layers, lazily
+    return found
+
+
+def test_imports_point_down(sources):
+    assert {part_of(module) for module in sources} == set(DEPTH)
+    assert [fault for module in sources for fault in upward(module, sources[module])] == []
+
+
+def test_the_emulator_shares_no_rule_with_the_wrappers(sources):
+    shared = {
+        name
+        for module, source in sources.items()
+        if part_of(module) == "testing"
+        for name in imported(source)
+        if 0 < DEPTH.get(part_of(name), 0) <= DEPTH["_runtime"]
+    }
+    assert shared == {"ltbind._runtime.context"}
+
+
+def test_examples_use_public_names_only():
+    paths = [path for path in (ROOT / "examples").rglob("*.py") if ".venv" not in path.parts]
+    names = {name for path in paths for name in imported(path.read_text()) if part_of(name)}
+    assert "ltbind.lt" in names
+    assert [name for name in names if "._" in name or "dynload" in name] == []
+
+
+@pytest.mark.parametrize(
+    ("module", "source"),
+    [
+        ("ltbind._dense.gemm", "from ltbind._sparse import rules"),
+        ("ltbind._runtime.site", "def f():\n    from ltbind import testing"),
+        ("ltbind._product.rules", "import ltbind._ops.matmul"),
+        ("ltbind._runtime.site", "from ltbind import matmul"),
+        ("ltbind_dynload._open", "import ltbind"),
+    ],
+)
+def test_an_import_the_wrong_way_is_found(module, source):
+    assert len(list(upward(module, source))) == 1
