@@ -4,9 +4,9 @@ import gc
 
 import hypothesis
 import pytest
-from targets import KINDS, Target
 
 import ltbind.testing
+from targets import KINDS, Target
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -1,10 +1,10 @@
 """Random products over every dtype, layout, offset and option. The stress script shares them."""
 
 import numpy as np
-import reference
-from targets import BF16, E4M3, E5M2
 
 import ltbind
+import reference
+from targets import BF16, E4M3, E5M2
 
 F16, F32, F64, I8, I32 = map(np.dtype, ("f2", "f4", "f8", "i1", "i4"))
 DTYPES = (F16, BF16, F32, F64, np.dtype("c8"), np.dtype("c16"), E4M3, E5M2, I8)
@@ -110,7 +110,8 @@ def check(gpu, random, shape=None, dtype=None):
         )
     except ltbind.UnsupportedError:
         limited = sparse and (
-            dtype == E5M2 or (dtype.itemsize == 2 and (scales or out_dtype != dtype))
+            options["workspace_limit"] == 0
+            or (dtype.itemsize == 2 and (scales or out_dtype != dtype))
         )
         assert options["strict"] or options["batch_invariant"] or limited
         return "refused"

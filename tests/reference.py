@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+
 from targets import BF16, E4M3, E5M2
 
 NARROW = (E4M3, E5M2, np.dtype("int8"))

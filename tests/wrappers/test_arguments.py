@@ -3,11 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from reference import assert_close, draw, product
-from targets import BF16, E4M3
 
 import ltbind
 from ltbind import ScaleSet, UnsupportedError
+from reference import assert_close, draw, product
+from targets import BF16, E4M3
 
 
 def ones(*shape, dtype="f2"):
@@ -61,6 +61,11 @@ REFUSED = [
     (INT8 | {"activation": "gelu"}, TypeError, "no exact int32"),
     (COMPLEX | {"activation": "relu"}, TypeError, "not defined for complex64"),
     (COMPLEX | {"batch_invariant": True}, UnsupportedError, "promised for int8"),
+    (
+        FP8 | {"fast_accum": True, "scales": ScaleSet(ones(7, 1, dtype="f4"), a_mode="1x128")},
+        UnsupportedError,
+        "Drop fast_accum",
+    ),
     (FP8 | {"strict": True}, UnsupportedError, "needs k in multiples of 16, and k=7. Pad k to 16"),
 ]
 
@@ -95,9 +100,16 @@ def test_options_in_other_spellings(gpu, random):
         dtypes.append(torch.bfloat16)
     for dtype in dtypes:
         result = ltbind.matmul(
-            gpu.put(a), gpu.put(b), out_dtype=dtype, activation="ReLU", alpha=np.float16(2),
-            workspace_limit=np.int32(1024), strict=np.True_, stream=np.int64(0), precision="Highest",
-        )  # fmt: skip
+            gpu.put(a),
+            gpu.put(b),
+            out_dtype=dtype,
+            activation="ReLU",
+            alpha=np.float16(2),
+            workspace_limit=np.int32(1024),
+            strict=np.True_,
+            stream=np.int64(0),
+            precision="Highest",
+        )
         assert_close(gpu.get(result), product(a, b, alpha=2, activation="relu"))
 
 

@@ -12,7 +12,7 @@ from ltbind._runtime.kernels import compile_cubin
         ("_runtime/cu/elementwise.cu", {"BYTES": 1}),
         ("_runtime/cu/elementwise.cu", {"BYTES": 16, "REAL": "float"}),
         ("_runtime/cu/elementwise.cu", {"REAL": "double"}),
-        ("_ops/cu/quantize.cu", {"X_CODE": 14}),
+        ("_ops/cu/quantize.cu", {"X_CODE": 14, "VALUE_CODE": 28}),
     ],
     ids=str,
 )

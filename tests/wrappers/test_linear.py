@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from reference import MODES, assert_close, dequantized, draw, product, pruned, wide
-from targets import BF16, E4M3
 
 import ltbind
+from reference import MODES, assert_close, dequantized, draw, product, pruned, wide
+from targets import BF16, E4M3
 
 F16, I8 = np.dtype("f2"), np.dtype("i1")
 

@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from reference import assert_close, draw, product, wide
-from targets import BF16
 
 import ltbind
+from reference import assert_close, draw, product, wide
+from targets import BF16, E4M3
 
 FLOATS = [np.float16, BF16, np.float32, np.float64]
 COMPLEX = [np.complex64, np.complex128]
@@ -180,5 +180,22 @@ def test_transform(gpu, random, dtype):
         assert_close(gpu.get(result), 2 * wide(a) - 0.5 * wide(b))
         strides = result.stride() if gpu.kind == "torch" else result.strides
         assert (strides[1] < strides[2]) == (order == "F")
+    square = gpu.put(values := random.integers(-9, 9, (6, 6)).astype(dtype))
+    assert_close(gpu.get(ltbind.transform(square, square.T)), wide(values + values.T))
     if np.dtype(dtype).kind != "c":
         assert_close(gpu.get(ltbind.transform(gpu.put(b), out_dtype="float32")), wide(b))
+
+
+@pytest.mark.parametrize(
+    "shapes", [((300, 32), (32, 16)), ((16, 32), (32, 320)), ((9, 32, 32),) * 2]
+)
+def test_huge_products_are_split(gpu, random, monkeypatch, shapes):
+    monkeypatch.setattr("ltbind._dense.pieces.SPAN_LIMIT", 4096)
+    a, b = draw(random, shapes[0], E4M3), draw(random, shapes[1], E4M3).mT.copy().mT
+    sa, sb = (random.uniform(1, 2, size).astype("f4") for size in (a.shape[-2], b.shape[-1]))
+    scales = ltbind.ScaleSet(gpu.put(sa), gpu.put(sb), a_mode="vector", b_mode="vector")
+    bias = draw(random, b.shape[-1], BF16)
+    plan = ltbind.MatmulPlan(gpu.put(a), gpu.put(b), bias=gpu.put(bias), scales=scales)
+    result = plan(gpu.put(a), gpu.put(b), bias=gpu.put(bias), scales=scales)
+    assert plan.explain().count("Algorithm") > 1
+    assert_close(gpu.get(result), product(wide(a) * sa[:, None], wide(b) * sb, bias=bias), E4M3)

@@ -7,11 +7,11 @@ import threading
 
 import numpy as np
 import pytest
-from reference import assert_close, draw, product, pruned
-from targets import E4M3, Target
 
 import ltbind
 from ltbind._runtime import context
+from reference import assert_close, draw, product, pruned
+from targets import E4M3, Target
 
 pytestmark = pytest.mark.gpu
 F16 = np.dtype("f2")
@@ -32,11 +32,13 @@ def calls(gpu, random):
         x, sparse.T, bias=given_bias
     )
     bound(), bound(), bound()
+    layer = ltbind.Linear(dense, given_bias)
     return x, lambda values: product(values, w.T, bias=bias), [
         lambda: ltbind.matmul(x, dense.T, bias=given_bias),
         lambda: ltbind.matmul(x, dense.T, bias=given_bias, tune=True),
         lambda: ltbind.matmul(x, sparse.T, bias=given_bias),
         bound,
+        lambda: layer(x),
     ]  # fmt: skip
 
 
@@ -52,7 +54,7 @@ def test_torch_graph_outlives_plans_threads_and_other_graphs(gpu, torch, random)
         (thread := threading.Thread(target=capture, args=(graph,))).start()
         thread.join()
     assert len(results) == len(functions)
-    del graphs[0]
+    del graphs[0], functions[-1]  # the layer, with its padded copy of the weight
     context.state.plans.clear()
     context.state.device().lanes.clear()
     gc.collect()

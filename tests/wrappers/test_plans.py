@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from reference import assert_close, draw, product, pruned
-from targets import E4M3
 
 import ltbind
 from ltbind import _cuda, lt
 from ltbind._runtime import context
+from reference import assert_close, draw, product, pruned
+from targets import E4M3
 
 F16 = np.dtype("f2")
 

@@ -1,11 +1,11 @@
 """Seeded random problems against float64."""
 
 import numpy as np
-import problems
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import problems
 from ltbind._runtime.dtypes import U8
 from ltbind._runtime.views import View
 

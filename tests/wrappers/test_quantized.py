@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from reference import MODES, assert_close, dequantized, draw, draw_scale, product, wide
-from targets import BF16, E4M3, E5M2
 
 import ltbind
 from ltbind import lt
+from reference import MODES, assert_close, dequantized, draw, draw_scale, product, wide
+from targets import BF16, E4M3, E5M2
 
 I8 = np.dtype("int8")
 PAIRS = [(E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2), (I8, I8)]
@@ -83,6 +83,18 @@ def test_amax_with_long_k_and_with_no_rows(gpu, random):
         ltbind.matmul(**arguments, out_dtype="e4m3")
         largest = np.abs(product(*values)).max(initial=0)
         np.testing.assert_allclose(gpu.get(arguments["scales"].amax), largest, rtol=2e-3)
+
+
+@pytest.mark.parametrize("amax_at", [4, 5])
+def test_scales_may_be_elements_of_one_array(gpu, random, amax_at):
+    a, b = draw(random, (16, 32), E4M3), draw(random, (16, 32), E4M3).T
+    whole = gpu.put(np.array([0, 2, 3, 0.5, 0, 0], "f4"))
+    scales = ltbind.ScaleSet(
+        whole[1:2], whole[2:3], d=whole[3:4], amax=whole[amax_at : amax_at + 1]
+    )
+    result = ltbind.matmul(gpu.put(a), gpu.put(b), scales=scales, out_dtype="e4m3")
+    assert_close(gpu.get(result), product(a, b, alpha=3), E4M3)
+    np.testing.assert_allclose(gpu.get(whole)[amax_at], 6 * np.abs(product(a, b)).max(), rtol=2e-3)
 
 
 def test_scale_of_c(gpu, random):

@@ -6,11 +6,11 @@ import pickle
 
 import numpy as np
 import pytest
-from reference import assert_close, dequantized, draw, draw_scale, product, pruned, wide
-from targets import BF16, E4M3, E5M2
 
 import ltbind
 from ltbind import sparse
+from reference import assert_close, dequantized, draw, draw_scale, product, pruned, wide
+from targets import BF16, E4M3, E5M2
 
 F16, I8 = np.dtype("f2"), np.dtype("i1")
 DTYPES = [F16, BF16, E4M3, I8]

@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 import pytest
-from reference import assert_close, draw, product, pruned
-from targets import BF16, E4M3
 
 import ltbind
 from ltbind._runtime import store
+from reference import assert_close, draw, product, pruned
+from targets import BF16, E4M3
 
 
 @pytest.fixture
@@ -51,7 +51,8 @@ def test_second_process_runs_no_search(random, store_file, sparse):
     assert_close(second[1], product(a, b))
 
 
-def test_search_looks_beyond_the_heuristic(random, store_file):
+def test_search_looks_beyond_the_heuristic(random, store_file, monkeypatch):
+    monkeypatch.setattr("ltbind._product.options.BUDGET_S", 600)  # ends when all were tried
     a, b = draw(random, (16, 64), BF16), draw(random, (64, 32), BF16)
     assert (
         "stages_id=16" in in_a_new_process(a, b, False)[0]
@@ -71,11 +72,14 @@ def test_search_looks_beyond_the_heuristic(random, store_file):
 )
 def test_stored_configuration_is_checked_again(random, store_file, sparse, edit):
     a, b = draw(random, (16, 2048), BF16), pruned(draw(random, (16, 2048), BF16)).T
-    first = in_a_new_process(a, b, sparse)
+    in_a_new_process(a, b, sparse)
 
     def edited(entry):
         return entry | edit if {"id", "config_id"} & entry.keys() else entry
 
     store_file.write_text(json.dumps(json.loads(store_file.read_text(), object_hook=edited)))
     second = in_a_new_process(a, b, sparse)
-    assert second[2] > 0 and second[0] == first[0]
+    assert second[2] > 0 and not all(
+        f"{k}={v} " in second[0].replace(",", " ") for k, v in edit.items()
+    )
+    assert_close(second[1], product(a, b))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ltbind import lt
-from ltbind._dense.problem import Descriptors
+from ltbind._dense.problem import Descriptors, Problem
 from ltbind._errors import StatusError
 
 Config = dict[str, int]
@@ -45,19 +45,17 @@ class Algorithms:
         self._descriptors, self._problem = descriptors, descriptors.problem
         self._family: int | None = None
         p = self._problem
-        if not p.batch_invariant:
-            self.offered = [a for a in _heuristic(descriptors) if self._allows(a)]
-        else:
+        if p.batch_invariant:
             # One family's kernels add along k in one order, whatever their tile. The family is
             # the one for many rows, since few rows may be offered other kinds of kernel.
-            reference = self._for_rows(_REFERENCE_ROWS)
+            reference = self._for(p.with_rows(_REFERENCE_ROWS))
             self._family = next((a.get("id") for a in reference if _is_unsplit(a)), -1)
-            self.offered = [a for a in _heuristic(descriptors) if self._allows(a)]
-            for rows in (128, 512, _REFERENCE_ROWS):
+        self.offered = [a for a in _heuristic(descriptors) if self._allows(a)]
+        if _must_not_split(descriptors):  # a long k with few rows is offered split kernels only
+            shorter = (p._replace(k=min(p.k, k)) for k in (4096, 1024))
+            for like in (*shorter, p.with_rows(128), p.with_rows(_REFERENCE_ROWS)):
                 if not self.offered:
-                    self.offered = [
-                        *filter(None, (self._checked(a.algo) for a in self._for_rows(rows)))
-                    ]
+                    self.offered = [*filter(None, (self._checked(a.algo) for a in self._for(like)))]
         if not self.offered:
             raise NoAlgorithm(p)
 
@@ -82,9 +80,11 @@ class Algorithms:
                     yield algorithm
 
     def _variations(self, best: Callable[[], Algorithm]) -> Iterator[Config]:
-        m = self._problem.m
-        for rows in (2 * m, max(m // 2, 1), 4 * m):
-            yield from (algorithm.config for algorithm in self._for_rows(rows))
+        p = self._problem
+        for rows in (2 * p.m, max(p.m // 2, 1), 4 * p.m):
+            yield from (algorithm.config for algorithm in self._for(p.with_rows(rows)))
+        for algorithm in self._for(p._replace(k=min(p.k, 1024))):  # tiles that need no split
+            yield algorithm.config
         capability = lt.MatmulAlgoCapAttribute
         for _ in range(2):
             for splits in (1, *_SPLITS):
@@ -92,25 +92,33 @@ class Algorithms:
                 yield best().config | {"splitk_num": splits, "reduction_scheme": scheme}
             algo = best().algo
             options = lt.matmul_algo_cap_get_attribute(algo, capability.CUSTOM_OPTION_MAX)
+            swizzles = lt.matmul_algo_cap_get_attribute(algo, capability.CTA_SWIZZLING_SUPPORT)
             for field, values in (
                 ("cluster_shape_id", list(lt.ClusterShape)),
                 ("custom_option", range(min(options, 15) + 1)),
-                ("cta_swizzling", (0, 1)),
+                ("cta_swizzling", range(swizzles + 1)),
                 ("stages_id", lt.matmul_algo_cap_get_attribute(algo, capability.STAGES_IDS)),
                 ("tile_id", lt.matmul_algo_cap_get_attribute(algo, capability.TILE_IDS)),
             ):
                 config = best().config
                 yield from (config | {field: int(value)} for value in values)
 
-    def _for_rows(self, rows: int) -> list[Algorithm]:
-        return _heuristic(Descriptors(self._descriptors.device, self._problem.with_rows(rows)))
+    def _for(self, problem: Problem) -> list[Algorithm]:
+        return _heuristic(Descriptors(self._descriptors.device, problem))
 
     def _built(self, config: Config) -> Algorithm | None:
         p = self._problem
-        types = [matrix.dtype.code for matrix in (p.b, p.a, p.c, p.d)]
+        a, b, c, d = (matrix.dtype.code for matrix in (p.b, p.a, p.c, p.d))
         with suppress(StatusError, OverflowError, ValueError):
             algo = lt.matmul_algo_init(
-                self._descriptors.handle, p.compute_type, p.scalar_dtype.code, *types, config["id"]
+                self._descriptors.handle,
+                p.compute_type,
+                p.scalar_dtype.code,
+                a,
+                b,
+                c,
+                d,
+                config["id"],
             )
             for field in FIELDS[1:]:
                 attribute = lt.MatmulAlgoConfigAttribute[field.upper()]
@@ -124,9 +132,8 @@ class Algorithms:
             result = lt.matmul_algo_check(d.handle, d.desc, *d.layouts, algo)
         except StatusError:
             return None
-        for letter, matrix in zip("ABCD", (p.b, p.a, p.c, p.d), strict=True):
-            attribute = lt.MatmulAlgoCapAttribute[f"MIN_ALIGNMENT_{letter}_BYTES"]
-            if lt.matmul_algo_cap_get_attribute(algo, attribute) > matrix.alignment:
+        for name, alignment in _alignments(p).items():
+            if lt.matmul_algo_cap_get_attribute(algo, lt.MatmulAlgoCapAttribute[name]) > alignment:
                 return None  # the check sees no address
         algorithm = Algorithm(algo, result.workspace_size)
         return algorithm if self._allows(algorithm) else None
@@ -140,6 +147,13 @@ class Algorithms:
         if _must_not_split(self._descriptors):
             return _is_unsplit(algorithm)
         return algorithm.get("reduction_scheme") in (_NO_REDUCTION, _IN_COMPUTE_TYPE)
+
+
+def _alignments(p: Problem) -> dict[str, int]:
+    """By attribute name. Some kernels fault if C is less aligned than D, or D than C."""
+    result = min(p.c.alignment, p.d.alignment)
+    values = (p.b.alignment, p.a.alignment, result, result)
+    return {f"MIN_ALIGNMENT_{x}_BYTES": value for x, value in zip("ABCD", values, strict=True)}
 
 
 def _is_unsplit(algorithm: Algorithm) -> bool:
@@ -157,9 +171,8 @@ def _heuristic(descriptors: Descriptors) -> list[Algorithm]:
     values = {
         "MAX_WORKSPACE_BYTES": p.workspace_limit,
         "REDUCTION_SCHEME_MASK": _NO_REDUCTION if _must_not_split(d) else _IN_COMPUTE_TYPE,
+        **_alignments(p),
     }
-    for letter, matrix in zip("ABCD", (p.b, p.a, p.c, p.d), strict=True):
-        values[f"MIN_ALIGNMENT_{letter}_BYTES"] = matrix.alignment
     preference = lt.matmul_preference_create()
     try:
         for name, value in values.items():

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 from ltbind import lt
 from ltbind._dense.algorithms import Algorithm, Algorithms, Config
+from ltbind._dense.pieces import pieces
 from ltbind._dense.problem import POINTERS, Arrays, Descriptors, Problem
-from ltbind._dense.rules import BATCH_LIMIT
 from ltbind._generated import cublaslt_api
 from ltbind._loading import dotted
 from ltbind._product.options import Options
 from ltbind._runtime import native, scratch, tuner
 from ltbind._runtime.builder import Builder, Step
 from ltbind._runtime.dtypes import DType
-from ltbind._runtime.scalars import BOTH, UNIT, Applies, Scalars, in_c, selected
+from ltbind._runtime.scalars import BOTH, UNIT, Applies, Scalars, in_c
 from ltbind._runtime.views import View
 
-_KINDS = "pppapappapappana"
+_KINDS = "ppppppppppppppnp"
 
 
 class Gemm:
@@ -38,8 +38,10 @@ class Gemm:
         """Launches the first of `choices`. One that is offered can still fail: then the next."""
         descriptors, dtype = self.descriptors, self.problem.scalar_dtype
         matmul = native.by_address(lt.library, "cublasLtMatmul", _KINDS)
-        handle, desc = descriptors.handle._ptr, descriptors.desc._ptr
-        layout_b, layout_a, layout_c, layout_d = (layout._ptr for layout in descriptors.layouts)
+        handle, desc = (native.address(x._ptr) for x in (descriptors.handle, descriptors.desc))
+        layout_b, layout_a, layout_c, layout_d = (
+            native.address(x._ptr) for x in descriptors.layouts
+        )
         # Without c, beta is 0: d stands in for it, or nothing if their types differ.
         has_c = bool(arrays.c) or self.problem.c == self.problem.d
         a, b, d, c, w = (view or arrays.d for view in (*arrays[:4], workspace))
@@ -47,26 +49,26 @@ class Gemm:
             (view.slot, view.offset) for view in (a, b, c, d, w)
         )
         size, unit, remaining = workspace.size, in_c(UNIT, dtype), list(choices)
-        algo = remaining[0].algo._ptr
+        algo = native.address(remaining[0].algo._ptr)
 
         def launch(at: list[int], stream: int, scalars: Scalars) -> None:
             nonlocal algo
-            alpha, beta = unit if scalars is UNIT else in_c(selected(scalars, applies), dtype)
+            alpha, beta, _held = unit if scalars is UNIT else in_c(scalars, dtype, applies)
             arguments = (
                 handle, desc, alpha, at[b_slot] + b_at, layout_b, at[a_slot] + a_at, layout_a,
                 beta, has_c and at[c_slot] + c_at, layout_c, at[d_slot] + d_at, layout_d,
                 algo, size and at[w_slot] + w_at, size, stream,
             )  # fmt: skip
             if status := matmul(*arguments):
-                if status != lt.Status.NOT_SUPPORTED or len(remaining) == 1:
+                if status != lt.Status.NOT_SUPPORTED or remaining[0] is choices[-1]:
                     return self._fail(status, arguments)
-                algo = remaining[1].algo._ptr
-                del remaining[0]
+                remaining[:] = remaining[1:] or remaining  # another thread may have been here
+                algo = native.address(remaining[0].algo._ptr)
                 launch(at, stream, scalars)
 
         return self._with_pointers(launch, arrays) if self._pointers else launch
 
-    def _fail(self, status: int, arguments: tuple[object, ...]) -> None:
+    def _fail(self, status: int, arguments: tuple[int, ...]) -> None:
         cublaslt_api._calls.check(
             "cublasLtMatmul", status, native.as_pointers(lt.library, _KINDS, arguments)
         )
@@ -129,12 +131,10 @@ def add_gemm(
     applies: Applies,
 ) -> None:
     """Plan `arrays.d`. Raises NoAlgorithm if the library cannot compute it."""
-    device, batch = builder.device, arrays.d.shape[0]
+    device = builder.device
     limit = options.workspace_limit
     limit = scratch.workspace_size(device) if limit is None else limit
-    for start in range(0, batch, BATCH_LIMIT):
-        count = min(BATCH_LIMIT, batch - start)
-        part = arrays.batches(start, count)
+    for part in pieces(arrays, modes):
         problem = Problem.of(part, options, modes, c_dtype, limit)
         plans, key = device.state.plans, (device, problem)
         gemm: Gemm = plans.get(key) or plans.add(key, Gemm(Descriptors(device, problem)))

@@ -8,25 +8,17 @@ from ltbind._dense.problem import Arrays
 from ltbind._errors import UnsupportedError
 from ltbind._product.layout import Fitter, Needs
 from ltbind._product.product import Product, flatten, shares_b
-from ltbind._product.rules import Platform, first
+from ltbind._product.rules import Platform, first, refuse
 from ltbind._runtime import elementwise
 from ltbind._runtime.builder import Builder
 from ltbind._runtime.scalars import BOTH, NEITHER
 from ltbind._runtime.views import View
 
-_SIZE_LIMIT = (1 << 31) - 128  # the library's kernels count rows and columns in 32 bits
-
 
 def lower(builder: Builder, product: Product) -> None:
     platform = Platform(builder.device.capability, lt.library.version)
     p = _flat(builder, product)
-    if max(p.m, p.n, p.k) > _SIZE_LIMIT:
-        raise UnsupportedError(
-            f"cuBLASLt takes m, n and k below 2^31, and they are {p.m}, {p.n} and {p.k}. "
-            "Split the product."
-        )
-    if p.options.batch_invariant and (reason := first(rules.VARIES, p, platform)):
-        raise UnsupportedError("batch_invariant=True is not possible: {}. {}.".format(*reason))
+    refuse(rules.REFUSED, p, platform)
     if reason := first(rules.WIDEN, p, platform):
         p = scaling.widen(builder, p, *reason)
 
@@ -69,7 +61,8 @@ def _route(builder: Builder, p: Product, needs: Needs, finish: tuple[str, str] |
     c = p.c and fit.c(p.c) if not finish or p.dtype.parts == 2 else None
     if not finish:
         bias = p.bias and fit.bias(p.bias, rules.bias_dtype(p), needs.alignment)
-        arrays = Arrays(a, b, fit.d(), c, bias, scale_a, scale_b, p.scale_d, p.amax)
+        scale_d = scaling.single(fit, "scales.d", p.scale_d)
+        arrays = Arrays(a, b, fit.d(), c, bias, scale_a, scale_b, scale_d, p.amax)
         add_gemm(builder, arrays, p.options, modes, rules.c_dtype(p), BOTH)
         return
     sums = fit.sums(p.accumulator)

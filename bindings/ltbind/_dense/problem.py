@@ -25,10 +25,6 @@ class Arrays(NamedTuple):
     scale_d: View | None = None
     amax: View | None = None
 
-    def batches(self, start: int, count: int) -> "Arrays":
-        matrices = (view and view.narrow(0, start, count) for view in self[:4])
-        return Arrays._make((*matrices, *self[4:]))
-
 
 # The arrays whose addresses go into the descriptor. The library's A is our b: see `Descriptors`.
 POINTERS = {
@@ -70,10 +66,23 @@ class Problem(NamedTuple):
         batch, m, n = arrays.d.shape
         pointers = [(name, view.alignment) for name in POINTERS if (view := getattr(arrays, name))]
         return Problem(
-            *(m, n, arrays.a.shape[2], batch, a, b, c._replace(dtype=c_dtype), d),
-            *(bool(arrays.c), arrays.bias.dtype if arrays.bias else None, options.activation),
-            *(modes, tuple(pointers), options.tf32, options.fast_accum),
-            *(options.batch_invariant and a.dtype is not I8, limit),  # integer sums have no order
+            m=m,
+            n=n,
+            k=arrays.a.shape[2],
+            batch=batch,
+            a=a,
+            b=b,
+            c=c._replace(dtype=c_dtype),
+            d=d,
+            has_c=bool(arrays.c),
+            bias=arrays.bias.dtype if arrays.bias else None,
+            activation=options.activation,
+            modes=modes,
+            pointers=tuple(pointers),
+            tf32=options.tf32,
+            fast_accum=options.fast_accum,
+            batch_invariant=options.batch_invariant and a.dtype is not I8,  # whose sums are exact
+            workspace_limit=limit,
         )
 
     @property
@@ -158,7 +167,7 @@ class Descriptors(Owner):
         )
         desc = lt.matmul_desc_create(p.compute_type, p.scalar_dtype.code)
         self.desc = self.own(desc, lt.matmul_desc_destroy)
-        epilogue = "_".join(filter(None, (p.activation, p.bias and "bias"))) or "default"
+        epilogue = "_".join(filter(None, (p.activation, "bias" if p.bias else None))) or "default"
         values: dict[str, int] = {
             "TRANSA": lt.Operation.T if p.b.row_major else lt.Operation.N,
             "TRANSB": lt.Operation.N if p.a.row_major else lt.Operation.T,

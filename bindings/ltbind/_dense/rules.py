@@ -1,13 +1,13 @@
 """What cuBLASLt can do by itself. Where these tables miss a case, the library's refusal decides."""
 
+from ltbind._dense.pieces import BATCH_LIMIT, is_huge
 from ltbind._product.layout import Needs
 from ltbind._product.product import Product
-from ltbind._product.rules import ROW_BIAS, SCALED_C, Platform, Rule
-from ltbind._product.scales import BLOCK
+from ltbind._product.rules import ROW_BIAS, SCALED_C, Platform, Rule, first
 from ltbind._runtime.dtypes import BF16, E4M3, E5M2, F16, F32, F64, FP8, I8, I32, DType
 
 HOPPER = (9, 0)
-BATCH_LIMIT = 65535  # many kernels put the batch on a grid axis of this size
+_SIZE_LIMIT = (1 << 31) - 128  # sizes are padded, and kernels count in 32 bits
 
 
 def has_fine_scales(p: Product, on: Platform) -> bool:
@@ -83,14 +83,19 @@ FINISH = (
     ),
     SCALED_C,
     Rule(
-        lambda p, _: p.amax and p.batch > BATCH_LIMIT,
-        "{p.batch} batches take several calls, and each would overwrite amax",
+        lambda p, _: p.amax and (p.batch > BATCH_LIMIT or is_huge(p.a.values, p.b.values, p.d)),
+        "a product of this size takes several calls, and each would overwrite amax",
         "Drop amax",
     ),
     Rule(
         lambda p, _: (p.scale_d or p.amax) and p.d.dtype not in FP8,
         "cuBLASLt applies scales.d and amax to FP8 results only, not to {p.d.dtype}",
         "Fold scales.d into alpha, and drop amax",
+    ),
+    Rule(
+        lambda p, _: p.amax and p.amax.alignment < 16,
+        "cuBLASLt needs amax aligned to 16 bytes, and it is aligned to {p.amax.alignment}",
+        "Pass an array of its own",
     ),
     Rule(
         lambda p, _: p.c and p.c.dtype is not c_dtype(p),
@@ -109,25 +114,42 @@ FINISH = (
         "Pass the bias in the result's dtype (bfloat16 for FP8 operands, unless that is float16)",
     ),
     Rule(
-        lambda p, _: (
-            p.options.activation == "gelu" and p.dtype in (F32, F64) and not p.options.tf32
-        ),
+        lambda p, _: p.options.activation == "gelu" and p.dtype is F64,
         "cuBLASLt's GELU is less exact than {p.dtype}",
         "Drop the activation",
     ),
 )
 
-# batch_invariant=True is refused.
-VARIES = (
+REFUSED = (
     Rule(
-        lambda p, on: p.dtype is not I8 and (p.dtype.size > 2 or on.capability != HOPPER),
-        "it is promised for int8 on any GPU, and for 16-bit and FP8 operands on compute "
-        "capability 9.0; these are {p.dtype} on {gpu}",
+        lambda p, _: max(p.m, p.n, p.k) > _SIZE_LIMIT,
+        "cuBLASLt takes m, n and k below 2^31, and they are {p.m}, {p.n} and {p.k}",
+        "Split the product",
+    ),
+    Rule(
+        lambda p, on: p.options.fast_accum and (p.has_blocks or first(WIDEN, p, on)),
+        "fast_accum is for FP8 products that the GPU runs natively with tensor or vector scales, "
+        "not for {p.a.values.dtype} by {p.b.values.dtype} with scales {p.modes} on {gpu}",
+        "Drop fast_accum",
+    ),
+    Rule(
+        lambda p, on: (
+            p.options.batch_invariant
+            and p.dtype is not I8
+            and (p.dtype.size > 2 or on.capability != HOPPER)
+        ),
+        "batch_invariant=True is promised for int8 on any GPU, and for 16-bit and FP8 operands on "
+        "compute capability 9.0, but these are {p.dtype} on {gpu}",
         "Use one of those",
     ),
     Rule(
-        lambda p, _: p.has_blocks and (p.dtype not in FP8 or p.batch > 1 or p.a.mode == "128x128"),
-        "block scales {p.modes} of {p.batch} {p.dtype} matrices tie a row to its place",
+        lambda p, on: (
+            p.options.batch_invariant
+            and p.has_blocks
+            and (p.a.mode == "128x128" or first(WIDEN, p, on))
+        ),
+        "batch_invariant=True cannot be promised for {p.batch} {p.dtype} matrices with block "
+        "scales {p.modes}",
         "Use tensor or vector scales",
     ),
 )
@@ -144,13 +166,14 @@ def tidy(who: str, dtype: DType, k_major: tuple[bool, bool] = (False, False)) ->
 
 
 def needs(p: Product) -> Needs:
-    if p.has_blocks:
-        return Needs("an FP8 product with block scales", (4, 16, BLOCK), 16, (True, True))
     if p.dtype in FP8:
-        return tidy("an FP8 product", p.dtype)
+        multiples = (4 if p.has_blocks else 1, max(16 // p.d.dtype.size, 4), 16)
+        return Needs(
+            "an FP8 product" + " with block scales" * p.has_blocks, multiples, 16, (True, True)
+        )
     if p.options.batch_invariant and p.dtype is not I8:
         return tidy("a batch-invariant product", p.dtype, (True, False))
-    large = p.batch * p.m * p.n * p.k >= _WORTH_COPYING and min(p.m, p.n, p.k) >= 32
+    large = p.batch * p.m * p.n * p.k >= _WORTH_COPYING and min(p.m, p.n, p.k) >= 8
     prepared = any(p.b.room) and p.n * p.k >= _WORTH_PADDING
     tensor_cores = p.dtype.size <= 2 or p.options.tf32
     if tensor_cores and (large or prepared) and not p.options.strict:

@@ -16,7 +16,8 @@ NONE: Arranged = (None, None, ("tensor", "tensor"))
 def arrange(builder: Builder, p: Product, fit: Fitter) -> Arranged:
     """The scales of a and b, and their modes, in a combination that the library takes."""
     if p.modes == ("tensor", "tensor"):
-        return p.a.scale, p.b.scale, p.modes
+        a, b = (single(fit, f"the scale of {x.name}", x.scale) for x in (p.a, p.b))
+        return a, b, p.modes
     modes = ("vector", "vector")
     if p.has_blocks:  # only one operand may have square blocks
         modes = ("1x128", "128x128" if p.b.mode == "128x128" else "1x128")
@@ -26,9 +27,14 @@ def arrange(builder: Builder, p: Product, fit: Fitter) -> Arranged:
     return a, _lay_out(builder, fit, p.b, modes[1], fit.n), modes
 
 
+def single(fit: Fitter, name: str, scale: View | None) -> View | None:
+    """The library wants even one scale aligned to 16 bytes."""
+    return scale and fit.dense(name, scale, scale.shape, 16)
+
+
 def _lay_out(builder: Builder, fit: Fitter, factor: Factor, mode: str, rows: int) -> View:
     name, scale = f"the scale of {factor.name}", factor.scale
-    k_blocks = 1 if mode == "vector" else fit.k // BLOCK
+    k_blocks = 1 if mode == "vector" else -(-fit.k // BLOCK)
     if mode == "128x128":  # k is contiguous, and padded to four blocks
         assert scale
         shape = (1, -(-rows // BLOCK), round_up(k_blocks, 4))
@@ -66,10 +72,7 @@ def widen(builder: Builder, p: Product, why: str, cure: str) -> Product:
     # float16 holds every FP8 value, but a value times its scale needs float32.
     dtype = (F64 if p.dtype is F64 else F32) if p.has_blocks else F16
     builder.extra(f"convert the operands to {dtype}", why, cure)
-    options = p.options._replace(fast_accum=False)
-    return p._replace(
-        a=_widened(builder, p.a, dtype), b=_widened(builder, p.b, dtype), options=options
-    )
+    return p._replace(a=_widened(builder, p.a, dtype), b=_widened(builder, p.b, dtype))
 
 
 def _widened(builder: Builder, factor: Factor, dtype: DType) -> Factor:

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from ltbind import lt
+from ltbind._dense.pieces import BATCH_LIMIT, is_huge
 from ltbind._dense.problem import Owner
-from ltbind._dense.rules import BATCH_LIMIT
 from ltbind._errors import UnsupportedError
 from ltbind._product.layout import Matrix, matrix_of
 from ltbind._runtime import arguments, dtypes, elementwise, planning
@@ -71,12 +71,12 @@ def _plan(builder: Builder, options: _Options) -> None:
     matrices = [view and matrix_of(view) for view in flat]
     # The library converts in float32, and not between all types.
     native = dtype is a.dtype and dtype.exponent_bits and all(matrices) and shape[0] <= BATCH_LIMIT
-    if native and all(m and m.alignment >= dtype.size for m in matrices):
+    if native and not is_huge(a, b, d) and all(m and m.alignment >= dtype.size for m in matrices):
         builder.add(_Transform(builder, shape, [*filter(None, matrices)], [a, b or a, d]).launch)
     elif dtype.parts == 1:
         terms = elementwise.Finish(a, addend=b)
         elementwise.finish(builder, d, terms, applies=numbers.BOTH)
-    elif shape[0] <= BATCH_LIMIT:
+    elif shape[0] <= BATCH_LIMIT and d.size < 1 << 31:
         dense = [builder.scratch(dtype, shape) for _ in range(3)]
         for copy, view in zip(dense, (a, b or a), strict=False):
             elementwise.copy(builder, copy.regroup(view.shape), view)
@@ -85,7 +85,9 @@ def _plan(builder: Builder, options: _Options) -> None:
         )
         elementwise.copy(builder, d, dense[2].regroup(d.shape))
     else:
-        raise UnsupportedError(f"transform takes at most {BATCH_LIMIT} complex matrices at once")
+        raise UnsupportedError(
+            f"transform takes at most {BATCH_LIMIT} complex matrices, of 2^31 elements in all"
+        )
 
 
 class _Transform(Owner):
@@ -95,17 +97,25 @@ class _Transform(Owner):
         super().__init__(builder.device)
         (batch, rows, columns), dtype = shape, views[0].dtype
         self._views, self._scalar = views, dtype if dtype is F64 or dtype.parts == 2 else F32
-        desc = lt.matrix_transform_desc_create(self._scalar.code)
-        self._desc = self.own(desc, lt.matrix_transform_desc_destroy)
         self._layouts = [self.layout(matrix, rows, columns, batch) for matrix in matrices]
-        for name, matrix in zip(("TRANSA", "TRANSB"), matrices, strict=False):
-            turned = lt.Operation(int(matrix.row_major != matrices[2].row_major))
+        a, b = (int(matrix.row_major != matrices[2].row_major) for matrix in matrices[:2])
+        self._both, self._add_b = self._descriptor(a, b), self._descriptor(b, 0)
+
+    def _descriptor(self, *transposes: int) -> Any:
+        desc = lt.matrix_transform_desc_create(self._scalar.code)
+        for name, value in zip(("TRANSA", "TRANSB"), transposes, strict=True):
             lt.matrix_transform_desc_set_attribute(
-                desc, lt.MatrixTransformDescAttribute[name], turned
+                desc, lt.MatrixTransformDescAttribute[name], value
             )
+        return self.own(desc, lt.matrix_transform_desc_destroy)
 
     def launch(self, addresses: list[int], stream: int, scalars: Scalars) -> None:
         numbers.in_c(scalars, self._scalar)
         (a, b, d), (of_a, of_b, of_d) = (v.address(addresses) for v in self._views), self._layouts
-        alpha, beta = scalars
-        lt.matrix_transform(self.handle, self._desc, alpha, a, of_a, beta, b, of_b, d, of_d, stream)
+        (alpha, beta), handle = scalars, self.handle
+        if beta and a != b:
+            lt.matrix_transform(handle, self._both, alpha, a, of_a, beta, b, of_b, d, of_d, stream)
+            return
+        lt.matrix_transform(handle, self._both, alpha, a, of_a, 0, 0, of_b, d, of_d, stream)
+        if beta:  # the library refuses one address for both inputs
+            lt.matrix_transform(handle, self._add_b, beta, b, of_b, 1, d, of_d, d, of_d, stream)

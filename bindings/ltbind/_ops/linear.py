@@ -9,13 +9,14 @@ from ltbind._product import options as product_options
 from ltbind._product.describe import OPERAND_DTYPES, check_bias, factor
 from ltbind._product.options import Options
 from ltbind._product.product import Factor
-from ltbind._product.scales import BLOCK, MODES
+from ltbind._product.scales import MODES
 from ltbind._runtime import arguments, arrays, context, dtypes, elementwise
 from ltbind._runtime.arrays.kind import Kind
 from ltbind._runtime.builder import Builder
 from ltbind._runtime.dtypes import FLOATS, NARROW, DType
 from ltbind._runtime.plan import Owned
 from ltbind._runtime.planning import Operation
+from ltbind._runtime.scalars import UNIT
 from ltbind._runtime.site import Site, site_for
 from ltbind._runtime.views import FULL_ALIGNMENT, Shape, View, round_up
 from ltbind._sparse.compressed import CompressedWeight
@@ -90,12 +91,10 @@ class Linear(Owned):
 
         if narrow and quantizes:
             request = Quantization(narrow, weight_mode)
-            weight, weight_scale = site_for(Operation(_plan_quantized, request, ("weight",))).keep(
-                [weight]
-            )
-        self._weight = (
-            weight._checked_data() if format_ else _padded(weight, {weight_mode, input_mode})
-        )
+            weight, weight_scale = site_for(
+                Operation(_plan_quantized, request, ("weight",))
+            ).keep_private([weight])
+        self._weight = weight._checked_data() if format_ else _padded(weight)
         self.bias, self.weight_scale = bias, weight_scale
         self._layer = _Layer(
             options._replace(dynamic=True), shape, format_, weight_mode, narrow, input_mode
@@ -107,12 +106,12 @@ class Linear(Owned):
     def __call__(
         self, x: Array, out: Array | None = None, *, input_scale: Any = None, stream: Any = None
     ) -> Array:
-        """The layer's result for `x[..., in]`. `input_scale` is for an `x` that is quantised already."""
+        """The result for `x[..., in]`. `input_scale` is for an `x` that is quantised already."""
         names, given = self._gather(x, input_scale, out)
         site = self._sites.get(names)
         if site is None or self._state is not context.state:
             site = self._site(names)
-        result: Array = site.call(given, stream=stream)
+        result: Array = site.call(given, UNIT, stream)
         return result
 
     def explain(self, x: Any, *, input_scale: Any = None) -> str:
@@ -123,8 +122,12 @@ class Linear(Owned):
     def _gather(self, x: Any, input_scale: Any, out: Any) -> tuple[tuple[str, ...], list[Any]]:
         names: tuple[str, ...] = ("x", "weight")
         given = [x, self._weight]
+        if self.bias is not None:
+            names += ("bias",)
+            given.append(self.bias)
+        if self.weight_scale is input_scale is out is None:
+            return names, given
         for name, array in (
-            ("bias", self.bias),
             ("weight_scale", self.weight_scale),
             ("input_scale", input_scale),
             ("out", out),
@@ -140,17 +143,16 @@ class Linear(Owned):
         return site
 
 
-def _padded(weight: Any, modes: set[str]) -> Any:
+def _padded(weight: Any) -> Any:
     """The weight, or a copy of it that the fastest kernels take."""
     dtype, shape, strides, _, _, *signs = arrays.describe("weight", weight)
     multiple = max(FULL_ALIGNMENT // dtype.size, 1)
-    k_multiple = BLOCK if modes & {"1x128", "128x128"} else multiple
-    padded = (round_up(shape[0], multiple), round_up(shape[1], k_multiple))
+    padded = (round_up(shape[0], multiple), round_up(shape[1], multiple))
     kind = arrays.kind_of(("weight",), (weight,))
     in_place = isinstance(kind, Kind) and not kind.address(weight) % FULL_ALIGNMENT
     if in_place and padded == shape and View(dtype, shape, strides).is_dense() and not any(signs):
         return weight
-    return site_for(Operation(_plan_padded, padded, ("weight",))).keep([weight])
+    return site_for(Operation(_plan_padded, padded, ("weight",))).keep_private([weight])[0]
 
 
 def _plan_padded(builder: Builder, shape: Shape) -> None:
@@ -181,6 +183,7 @@ def _plan(builder: Builder, layer: _Layer) -> None:
     x, scale, options = builder.views["x"], builder.views.get("input_scale"), layer.options
     if x.shape[-1:] != layer.shape[1:]:
         raise ValueError(f"x has shape {x.shape}, but the weight needs [..., {layer.shape[1]}]")
+    builder.reads_private = True
     b, vector = _weight(builder, layer), len(x.shape) == 1
     if layer.input_dtype and x.dtype in FLOATS:
         if scale:

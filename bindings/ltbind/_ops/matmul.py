@@ -1,6 +1,6 @@
 """`matmul`: read the operands, describe the product, and hand it to the dense or sparse planner."""
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from ltbind._dense.lower import lower as lower_dense
@@ -12,7 +12,7 @@ from ltbind._product.product import Factor
 from ltbind._product.scales import ScaleSet
 from ltbind._runtime import scalars
 from ltbind._runtime.builder import Builder
-from ltbind._runtime.planning import Operation
+from ltbind._runtime.planning import Expected, Operation
 from ltbind._runtime.site import Site, site_for
 from ltbind._sparse.compressed import CompressedWeight
 from ltbind._sparse.format import Format
@@ -21,12 +21,30 @@ from ltbind._sparse.lower import lower as lower_sparse
 Array = TypeVar("Array")
 
 
-class Form(NamedTuple):
+class Form:
     """Which arrays a call has, and what is known of them without reading them."""
 
-    names: tuple[str, ...]
-    modes: tuple[str, str] = ("tensor", "tensor")
-    formats: tuple[Format | None, Format | None] = (None, None)
+    def __init__(
+        self, names: tuple[str, ...], modes: tuple[str, str], formats: tuple[Format | None, ...]
+    ) -> None:
+        self.names, self.modes, self.formats = names, modes, formats
+
+    def operation(self, options: Options, expected: tuple[Expected, ...] = ()) -> Operation:
+        return Operation(_plan, _Request(options, self.modes, self.formats), self.names, expected)
+
+    @cached_property
+    def default_site(self) -> Site:
+        return site_for(self.operation(product_options.parse()))
+
+
+class _Request(NamedTuple):
+    options: Options
+    modes: tuple[str, str]
+    formats: tuple[Format | None, ...]
+
+    @property
+    def strict(self) -> bool:
+        return self.options.strict
 
 
 def matmul(
@@ -58,73 +76,85 @@ def matmul(
     the same bits whatever other rows come with it.
     """
     form, arrays = gather(a, b, c, bias, scales, out)
-    raw = (
-        activation,
-        out_dtype,
-        precision,
-        fast_accum,
-        batch_invariant,
-        tune,
-        strict,
-        workspace_limit,
-    )
-    try:
-        site = _site(form, *raw)
-    except TypeError:  # an unhashable option gets its proper error without the cache
-        site = _site.__wrapped__(form, *raw)
+    if (
+        activation is out_dtype is tune is workspace_limit is None
+        and fast_accum is batch_invariant is strict is False
+        and precision is _HIGHEST
+    ):
+        site = form.default_site
+    else:
+        raw = (
+            activation,
+            out_dtype,
+            precision,
+            fast_accum,
+            batch_invariant,
+            tune,
+            strict,
+            workspace_limit,
+        )
+        try:
+            site = _site(form, *raw)
+        except TypeError:  # an unhashable option gets its proper error without the cache
+            site = _site.__wrapped__(form, *raw)
     plain = alpha is _ONE and beta is None and c is None
     numbers = scalars.UNIT if plain else scalars.parse(alpha, beta, "c", c is not None)
     result: Array = site.call(arrays, numbers, stream)
     return result
 
 
-_ONE = (matmul.__kwdefaults__ or {})["alpha"]
-_PLAIN, _PLAIN_OUT = Form(("a", "b")), Form(("a", "b", "out"))
+_ONE, _HIGHEST = ((matmul.__kwdefaults__ or {})[name] for name in ("alpha", "precision"))
+_NO_SCALES = ScaleSet()
+
+
+@lru_cache(maxsize=256)
+def _form(
+    has_c: bool,
+    has_bias: bool,
+    has_out: bool,
+    scales: tuple[tuple[str, ...], tuple[str, str]] = _NO_SCALES._present[0],
+    *formats: Format | None,
+) -> Form:
+    names = ("a", "b", *["c"] * has_c, *["bias"] * has_bias, *scales[0], *["out"] * has_out)
+    return Form(names, scales[1], formats or (None, None))
+
+
+_PLAIN, _PLAIN_OUT = _form(False, False, False), _form(False, False, True)
 
 
 def gather(a: Any, b: Any, c: Any, bias: Any, scales: Any, out: Any) -> tuple[Form, list[Any]]:
     """The arrays that are present, in the order of the form's names."""
-    sparse = type(b) is CompressedWeight or type(a) is CompressedWeight
-    if c is None and bias is None and scales is None and not sparse:
+    a_format = b_format = None
+    if type(a) is CompressedWeight:
+        a_format, a = a._format, a._checked_data()
+    if type(b) is CompressedWeight:
+        b_format, b = b._format, b._checked_data()
+    if c is bias is scales is a_format is b_format is None:
         return (_PLAIN, [a, b]) if out is None else (_PLAIN_OUT, [a, b, out])
-    (names, modes, formats), arrays = _PLAIN, [a, b]
-    if sparse:
-        formats = (getattr(a, "_format", None), getattr(b, "_format", None))
-        arrays = [x._checked_data() if type(x) is CompressedWeight else x for x in arrays]
+    if scales is None:
+        scales = _NO_SCALES
+    elif not isinstance(scales, ScaleSet):
+        raise TypeError(f"scales must be an ltbind.ScaleSet, not {type(scales).__name__}")
+    arrays, (scale_form, scale_arrays) = [a, b], scales._present
     if c is not None:
-        names += ("c",)
         arrays.append(c)
     if bias is not None:
-        names += ("bias",)
         arrays.append(bias)
-    if scales is not None:
-        if not isinstance(scales, ScaleSet):
-            raise TypeError(f"scales must be an ltbind.ScaleSet, not {type(scales).__name__}")
-        more, modes, values = scales._present
-        names += more
-        arrays += values
+    arrays += scale_arrays
     if out is not None:
-        names += ("out",)
         arrays.append(out)
-    return Form(names, modes, formats), arrays
-
-
-class Request(NamedTuple):
-    options: Options
-    form: Form
-
-    @property
-    def strict(self) -> bool:
-        return self.options.strict
+    return _form(
+        c is not None, bias is not None, out is not None, scale_form, a_format, b_format
+    ), arrays
 
 
 @lru_cache(maxsize=256, typed=True)
 def _site(form: Form, *raw: Any) -> Site:
-    return site_for(Operation(plan_matmul, Request(product_options.parse(*raw), form), form.names))
+    return site_for(form.operation(product_options.parse(*raw)))
 
 
-def plan_matmul(builder: Builder, request: Request) -> None:
-    options, (_, modes, formats) = request
+def _plan(builder: Builder, request: _Request) -> None:
+    options, modes, formats = request
     views = builder.views
     a, b = (
         (format_.factor if format_ else factor)(

@@ -4,18 +4,21 @@ import math
 import numbers
 from typing import Any, TypeVar
 
-from ltbind._ops.matmul import Form, Request, gather, plan_matmul
+from ltbind._ops.matmul import Form, gather
 from ltbind._product import options as product_options
 from ltbind._product.scales import ScaleSet
 from ltbind._runtime import arguments, arrays, context, scalars
 from ltbind._runtime.bound import Bound, Call
+from ltbind._runtime.cache import Cache
 from ltbind._runtime.plan import Plan
-from ltbind._runtime.planning import Expected, Operation
+from ltbind._runtime.planning import Expected
 from ltbind._runtime.scalars import Scalars
 from ltbind._runtime.site import Site, site_for
 from ltbind._sparse.compressed import CompressedWeight
 
 Array = TypeVar("Array")
+
+_FORM_LIMIT = 64  # a dynamic plan has a form for each shape of compressed weight
 
 
 class MatmulPlan(Plan):
@@ -71,7 +74,7 @@ class MatmulPlan(Plan):
             for operand in [arrays.describe(name, example)]
         )
         self._options = options
-        self._sites: dict[Form, Site] = {}
+        self._sites: Cache[Form, Site] = Cache(_FORM_LIMIT)
         call = self._resolve(a, b, c=c, bias=bias, scales=scales, out=out)
         self._program = call.site.program(call.arrays, stream)
         if out is None:  # so that a later `out` must have the dtype that the plan is for
@@ -126,7 +129,7 @@ class MatmulPlan(Plan):
         scales: ScaleSet | None = None,
         out: Any = None,
         stream: Any = None,
-        budget_s: float = 1.0,
+        budget_s: float = product_options.BUDGET_S,
     ) -> None:
         """From now on use the fastest algorithm found within about `budget_s` seconds.
 
@@ -148,7 +151,7 @@ class MatmulPlan(Plan):
 
     def _configure(self, **changes: Any) -> None:
         self._options = self._options._replace(**changes)
-        self._sites = {}
+        self._sites.clear()
 
     def _numbers(self, alpha: Any, beta: Any) -> Scalars:
         has_c, (own_alpha, own_beta) = "c" in self._form.names, self._scalars
@@ -190,8 +193,4 @@ class MatmulPlan(Plan):
                 raise TypeError(
                     f"{name} is {given or 'dense'}, but the plan is for {mine or 'dense'}"
                 )
-        request = Request(self._options, form)
-        site = self._sites[form] = site_for(
-            Operation(plan_matmul, request, form.names, self._expected)
-        )
-        return site
+        return self._sites.add(form, site_for(form.operation(self._options, self._expected)))

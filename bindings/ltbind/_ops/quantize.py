@@ -106,10 +106,13 @@ def add_quantize(
 def _add_kernel(builder: Builder, x: View, values: View, scales: View, tile: Shape | None) -> None:
     batch, rows, columns = x.shape
     height, width = tile or (max(_SHARED_TILE // columns, 1), min(columns, _SHARED_TILE))
-    if width >= 1 << 31:
-        raise UnsupportedError(f"one scale covers fewer than 2^31 elements of a row, not {width}")
     down, across = -(-rows // height), -(-columns // width)
     tiles = batch * down * across
+    if max(width, tiles) >= 1 << 31:
+        raise UnsupportedError(
+            f"quantize takes fewer than 2^31 scales, each for fewer than 2^31 elements of a row, "
+            f"and x needs {tiles} of {width}. Split it."
+        )
     runs = -(-width // _RUN) * min(height, rows)
     team = _THREADS if runs > 128 or tile is None else min(32, 1 << (runs - 1).bit_length())
     shared = builder.scratch(I32, (3,)) if tile is None and tiles > 1 else None
@@ -121,11 +124,16 @@ def _add_kernel(builder: Builder, x: View, values: View, scales: View, tile: Sha
         x.strides[2] == 1 and not columns % _RUN and not any(n % 16 for n in (x.alignment, *steps))
     )
     constants = struct.pack(
-        "=16q",
-        *(values.dtype.code, wide, rows, columns, *x.strides, *scales.strides),
+        "=15q",
+        *(wide, rows, columns, *x.strides, *scales.strides),
         *(height, width, down, across, tiles, team),
     )
-    kernel = Kernel(builder.device, "_ops/cu/quantize.cu", "quantize", {"X_CODE": x.dtype.code})
+    kernel = Kernel(
+        builder.device,
+        "_ops/cu/quantize.cu",
+        "quantize",
+        {"X_CODE": x.dtype.code, "VALUE_CODE": values.dtype.code},
+    )
 
     def step(addresses: list[int], stream: int, _: Scalars) -> None:
         if counters := shared.address(addresses) if shared else 0:

@@ -116,6 +116,7 @@ def _result_dtype(options: Options, a: Factor, b: Factor, views: dict[str, View]
     default = I32 if exact else BF16 if dtype in NARROW else dtype
     result = options.out_dtype or (views["out"].dtype if "out" in views else default)
     results: tuple[DType, ...]
+    terms: tuple[DType, ...]
     if dtype.parts == 2:
         if scaled or options.activation:
             raise TypeError(f"scales and activations are not defined for {dtype} operands")

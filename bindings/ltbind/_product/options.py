@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from ltbind._runtime import arguments, dtypes
 from ltbind._runtime.dtypes import DType
 
+BUDGET_S = 1.0  # for a search that `tune=True` asks for
+
 
 class Options(NamedTuple):
     activation: str | None = None
@@ -15,7 +17,7 @@ class Options(NamedTuple):
     tune: bool | None = None
     strict: bool = False
     workspace_limit: int | None = None
-    budget_s: float = 1.0
+    budget_s: float = BUDGET_S
     dynamic: bool = False  # many row counts will come, so they share their searches
 
 
@@ -42,4 +44,5 @@ def parse(
         None if tune is None else arguments.flag("tune", tune),
         arguments.flag("strict", strict),
         workspace_limit,
+        BUDGET_S,
     )

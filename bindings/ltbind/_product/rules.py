@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from ltbind._errors import UnsupportedError
 from ltbind._loading import Version, dotted
 from ltbind._product.product import Product
 
@@ -28,6 +29,11 @@ def first(rules: Iterable[Rule], product: Product, platform: Platform) -> tuple[
             values = {"p": product, "gpu": gpu, "release": dotted(platform.version)}
             return rule.why.format(**values), rule.cure.format(**values)
     return None
+
+
+def refuse(rules: Iterable[Rule], product: Product, platform: Platform) -> None:
+    if reason := first(rules, product, platform):
+        raise UnsupportedError("{}. {}.".format(*reason))
 
 
 ROW_BIAS = Rule(

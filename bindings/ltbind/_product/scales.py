@@ -64,15 +64,15 @@ class ScaleSet:
                 object.__setattr__(self, name, np.asarray(value))
 
     @cached_property
-    def _present(self) -> tuple[tuple[str, ...], tuple[str, str], tuple[Any, ...]]:
-        """The names of the arrays that are set, the modes, and those arrays."""
+    def _present(self) -> tuple[tuple[tuple[str, ...], tuple[str, str]], tuple[Any, ...]]:
+        """The names of the arrays that are set with the modes, and those arrays."""
         present = {f"scales.{s}": value for s in SLOTS if (value := getattr(self, s)) is not None}
-        return tuple(present), (self.a_mode, self.b_mode), tuple(present.values())
+        return (tuple(present), (self.a_mode, self.b_mode)), tuple(present.values())
 
     @property
     def is_empty(self) -> bool:
         """Whether no scale and no `amax` is set."""
-        return not self._present[0]
+        return not self._present[1]
 
     def replace(self, **changes: Any) -> "ScaleSet":
         """A copy with these fields changed."""

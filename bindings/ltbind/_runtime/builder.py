@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import prod
+from typing import Any
 
 from ltbind._errors import UnsupportedError
 from ltbind._runtime import scratch
@@ -46,6 +47,7 @@ class Builder:
         self.waits: str | None = None  # why the program cannot be captured, and the way out
         self.provisional = False  # a capture kept it from searching, so it is not cached
         self.holds_plans = False  # a graph that captured it needs it alive
+        self.reads_private = False  # one of its arrays may come from `Site.keep_private`
 
     def add(self, step: Step, note: str | None = None) -> None:
         self.steps.append(step)
@@ -88,7 +90,7 @@ class Builder:
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """If the block raises, forget what it planned."""
-        lists = (self.steps, self.last_steps, self.notes, self.added)
+        lists: tuple[list[Any], ...] = (self.steps, self.last_steps, self.notes, self.added)
         lengths, size = [len(items) for items in lists], self.scratch_size
         try:
             yield

@@ -57,7 +57,9 @@ class Device:
         self.capability = (major, minor)
         self.context = _cuda.device_primary_ctx_retain(handle)
         self.lanes: Cache[Hashable, Any] = Cache(LANE_LIMIT)
-        self.captured: list[object] = []  # what a caller's CUDA graph may still use
+        self.captured: dict[int, object] = {}  # by id: what a caller's CUDA graph may still use
+        # By address: copies that a plan keeps, and that its user therefore cannot keep alive.
+        self.private: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._kept: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
         self.thread: _OnlyDevice | _OneOfSeveral = _OnlyDevice()

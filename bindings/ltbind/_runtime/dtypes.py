@@ -55,7 +55,8 @@ class DType:
             raise ImportError(
                 f"NumPy and CuPy name {self} through the package ml_dtypes: install it."
             ) from None
-        return np.dtype(getattr(ml_dtypes, self.name))
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+        return dtype
 
 
 F16 = DType("float16", 2, 2, 5)

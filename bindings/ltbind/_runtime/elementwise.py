@@ -10,7 +10,7 @@ from ltbind._runtime.builder import Builder
 from ltbind._runtime.dtypes import F32, F64, I32, U8
 from ltbind._runtime.kernels import Kernel
 from ltbind._runtime.scalars import Applies, Scalars
-from ltbind._runtime.views import Shape, View
+from ltbind._runtime.views import Shape, View, alignment_of
 
 _FILE = "_runtime/cu/elementwise.cu"
 _THREADS, _RANK, _RUN = 256, 7, 8
@@ -44,14 +44,14 @@ def _axes(views: Sequence[View | None], shape: Shape, valid: Shape) -> list[_Axi
     return axes or [_Axis(1, 1, (1,) * len(views))]
 
 
-def _walks(axes: list[_Axis]) -> Iterator[tuple[Shape, int, bytes]]:
+def _walks(axes: list[_Axis], most_lanes: int = 32) -> Iterator[tuple[Shape, int, bytes]]:
     """For each launch: an offset in elements for each array, the blocks, and the C `Walk`."""
     arrays = len(axes[0].strides)
     if len(axes) > _RANK:
         *rest, (size, valid, strides) = axes
         for index in range(size):
             rest[0] = rest[0]._replace(valid=rest[0].valid if index < valid else 0)
-            for offsets, blocks, walk in _walks(rest):
+            for offsets, blocks, walk in _walks(rest, most_lanes):
                 yield (
                     tuple(o + index * s for o, s in zip(offsets, strides, strict=True)),
                     blocks,
@@ -59,7 +59,7 @@ def _walks(axes: list[_Axis]) -> Iterator[tuple[Shape, int, bytes]]:
                 )
         return
     inner, *outer = axes
-    lanes = min(32, 1 << ((inner.size - 1) // _RUN).bit_length())
+    lanes = min(most_lanes, 1 << ((inner.size - 1) // _RUN).bit_length())
     chunk_axis = 0
     across = [axis for axis in outer if abs(axis.strides[1]) == 1]
     if across and abs(inner.strides[1]) > 1:  # a transposition: a warp takes a patch of 8 by 4
@@ -178,7 +178,10 @@ def finish(
     scalar_type = I32 if exact else F64 if double else F32
     kernel = Kernel(builder.device, _FILE, "finish", {"REAL": "double" if double else "float"})
     codes = [(view.dtype if view else U8).code for view in arrays]
-    constants = struct.pack("=7q", ACTIVATIONS.index(activation), *codes)
+    axes = _axes(arrays, target.shape, target.shape)
+    wide = sum(1 << i for i, view in enumerate(arrays) if view and _has_whole_runs(view, i, axes))
+    wide *= wide & 3 == 3  # unless target and source gain, lanes side by side are better
+    constants = struct.pack("=8q", ACTIVATIONS.index(activation), *codes, wide)
 
     def add(offsets: Shape, blocks: int, walk: bytes) -> None:
         views = [*arrays, *terms[5:]]
@@ -197,5 +200,12 @@ def finish(
 
         builder.add(step)
 
-    for walk in _walks(_axes(arrays, target.shape, target.shape)):
+    for walk in _walks(axes, 1 if wide else 32):
         add(*walk)
+
+
+def _has_whole_runs(view: View, which: int, axes: list[_Axis]) -> bool:
+    inner, *outer = axes
+    alignment = alignment_of(view.alignment, *(a.strides[which] * view.dtype.size for a in outer))
+    aligned = alignment >= alignment_of(_RUN * view.dtype.size)
+    return aligned and inner.strides[which] == 1 and not inner.size % _RUN

@@ -64,7 +64,12 @@ def compile_cubin(file: str, capability: tuple[int, int], *defines: tuple[str, i
             f"cannot be imported ({error}). Install ltbind with its extra cu12 or cu13."
         ) from error
     target = "sm_{}{}".format(*capability) + ("a" if capability == (9, 0) else "")
-    options = ["--std=c++17", "-default-device", f"--gpu-architecture={target}", *(f"-D{k}={v}" for k, v in defines)]
+    options = [
+        "--std=c++17",
+        "-default-device",
+        f"--gpu-architecture={target}",
+        *(f"-D{k}={v}" for k, v in defines),
+    ]
     program = nvrtc.createProgram(_source(_PACKAGE / file), Path(file).name, (), ())
     try:
         nvrtc.compileProgram(program, options)

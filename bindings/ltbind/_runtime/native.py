@@ -9,16 +9,20 @@ from ltbind._libraries import Library
 DRIVER = cuda_api._calls
 
 
-def by_address(library: Library, name: str, kinds: str) -> Callable[..., int]:
-    """A C function that takes plain ints for some pointers, which saves a cast for each.
+def address(pointer: Any) -> int:
+    """A cffi pointer as an int."""
+    return int(cuda_api.ffi.cast("uintptr_t", pointer))
 
-    `kinds` has a letter for each parameter: `a`ddress as an int, `p`ointer as cdata, `n`umber.
+
+def by_address(library: Library, name: str, kinds: str) -> Callable[..., int]:
+    """A C function that takes plain ints for its pointers, which saves a cast for each.
+
+    `kinds` has a letter for each parameter: `p`ointer or `n`umber.
     """
     ffi, function = library.ffi, getattr(library.raw, name)
     if isinstance(function, ffi.CData):
-        types = {"a": "uintptr_t", "p": "void *", "n": "size_t"}
         cast: Callable[..., int] = ffi.cast(
-            f"int(*)({','.join(types[k] for k in kinds)})", function
+            f"int(*)({','.join(['size_t'] * len(kinds))})", function
         )
         return cast
 
@@ -28,9 +32,9 @@ def by_address(library: Library, name: str, kinds: str) -> Callable[..., int]:
     return emulated
 
 
-def as_pointers(library: Library, kinds: str, arguments: tuple[Any, ...]) -> list[Any]:
+def as_pointers(library: Library, kinds: str, arguments: tuple[int, ...]) -> list[Any]:
     """The arguments of a `by_address` function, as `raw` takes them."""
     return [
-        library.ffi.cast("void *", value) if kind == "a" else value
+        library.ffi.cast("void *", value) if kind == "p" else value
         for kind, value in zip(kinds, arguments, strict=True)
     ]

@@ -17,6 +17,7 @@ class Program:
         kind, device = builder.kind, builder.device
         self.kind, self.device, self.gaps = kind, device, gaps
         self.matches, self.address = kind.matcher(arrays), kind.address
+        self.last_addresses: list[int] = []  # known to be aligned and not to overlap
         self.current_stream = kind.stream_reader(device)
         self.views, self.results = builder.views, builder.results
         self.makers = [kind.maker(result, device) for result in builder.results]
@@ -24,14 +25,14 @@ class Program:
         self.provisional = builder.provisional
         self.notes, self.added = builder.notes, builder.added
         self.enqueue = _in_order(builder.steps)  # needs the scratch address as the last one
-        self._holds_plans, self._pinned = builder.holds_plans, False
-        simple = not (self.scratch_size or self.waits or self._holds_plans)
+        self._holds_plans = builder.holds_plans
+        simple = not (self.scratch_size or self.waits or self._holds_plans or builder.reads_private)
         self.launch: Step = self.enqueue if simple else self._launch_with_care
 
     def _launch_with_care(self, addresses: list[int], stream: int, scalars: Scalars) -> None:
         size = self.scratch_size
         if stream and streams.is_capturing(stream):
-            self._join_capture()
+            self._join_capture(addresses)
             memory = scratch.for_capture(self.kind, self.device, size) if size else None
         else:
             memory = scratch.on_stream(self.kind, self.device, stream, size) if size else None
@@ -41,12 +42,11 @@ class Program:
             with memory.lock:
                 self.enqueue([*addresses, memory.address], stream, scalars)
 
-    def _join_capture(self) -> None:
+    def _join_capture(self, addresses: list[int]) -> None:
         if self.waits:
             raise UnsupportedError(f"a CUDA graph is being captured, but {self.waits}")
-        if self._holds_plans and not self._pinned:
-            self._pinned = True
-            self.device.captured.append(self)
+        needed = [self if self._holds_plans else None, *map(self.device.private.get, addresses)]
+        self.device.captured.update((id(thing), thing) for thing in needed if thing is not None)
 
     def run(self, arrays: Sequence[Any], scalars: Scalars, stream: int) -> list[Any]:
         """Launch on arrays that were checked. Returns the new arrays."""

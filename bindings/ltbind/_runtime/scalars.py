@@ -3,11 +3,10 @@
 import numbers
 import struct
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ltbind import lt
 from ltbind._runtime.dtypes import C64, C128, F32, F64, I32, DType
 
 Scalars = tuple[complex, complex]
@@ -47,14 +46,21 @@ def selected(scalars: Scalars, applies: Applies) -> Scalars:
     return scalars[0] if applies[0] else 1.0, scalars[1] if applies[1] else 0.0
 
 
+class InC(NamedTuple):
+    """The addresses of alpha and beta, which are valid while this value lives."""
+
+    alpha: int
+    beta: int
+    memory: object
+
+
 @lru_cache(maxsize=256)
-def in_c(scalars: Scalars, dtype: DType) -> tuple[Any, Any]:
-    """Pointers to alpha and beta in this type. Raises if it cannot hold them."""
-    alpha, beta = (
-        lt.ffi.from_buffer(_pack(name, value, dtype))
-        for name, value in zip(("alpha", "beta"), scalars, strict=True)
-    )
-    return alpha, beta
+def in_c(scalars: Scalars, dtype: DType, applies: Applies = BOTH) -> InC:
+    """alpha and beta in this type. Raises if it cannot hold them."""
+    alpha, beta = selected(scalars, applies)
+    data = _pack("alpha", alpha, dtype) + _pack("beta", beta, dtype)
+    memory = np.frombuffer(data, np.uint8).copy()
+    return InC(memory.ctypes.data, memory.ctypes.data + dtype.size, memory)
 
 
 def _pack(name: str, value: complex, dtype: DType) -> bytes:

@@ -1,7 +1,6 @@
 """Scratch memory: one workspace for each device and stream, and the rule for graph captures."""
 
 import threading
-from typing import Any
 
 from ltbind._runtime import streams
 from ltbind._runtime.arrays.kind import Kind
@@ -22,11 +21,11 @@ class Scratch:
     Two threads may launch on one stream. Holding `lock` keeps the kernels of one call together.
     """
 
-    def __init__(self, kind: Kind, device: Device, size: int) -> None:
-        self._owner: Any
-        self._owner, self.address = kind.allocate(size, device)
+    def __init__(self, kind: Kind, device: Device, size: int, *, lasting: bool = False) -> None:
+        allocate = kind.allocate_lasting if lasting else kind.allocate
+        self._owner, self.address = allocate(size, device)
         if self.address % ALIGNMENT:
-            self._owner, address = kind.allocate(size + ALIGNMENT, device)
+            self._owner, address = allocate(size + ALIGNMENT, device)
             self.address = round_up(address, ALIGNMENT)
         self.lock = threading.Lock()
 
@@ -38,7 +37,7 @@ def on_stream(kind: Kind, device: Device, stream: int, size: int) -> Scratch:
     key = (stream, threading.get_ident()) if stream == streams.PER_THREAD else stream
     lane: Scratch | None = device.lanes.get(key)
     if lane is None:
-        lane = device.lanes.add(key, Scratch(kind, device, workspace_size(device)))
+        lane = device.lanes.add(key, Scratch(kind, device, workspace_size(device), lasting=True))
     return lane
 
 
@@ -46,5 +45,5 @@ def for_capture(kind: Kind, device: Device, size: int) -> Scratch:
     """Memory for a caller's graph alone, which may replay on any stream and at any later time."""
     scratch = Scratch(kind, device, size)
     if not kind.graph_keeps_memory():
-        device.captured.append(scratch)
+        device.captured[id(scratch)] = scratch
     return scratch

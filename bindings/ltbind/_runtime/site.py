@@ -26,6 +26,7 @@ class Site:
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
         self._last: Program | None = None  # for aligned arrays that do not overlap
+        self._kinds: dict[tuple[type, ...], Kind] = {}
 
     def call(self, arrays: Sequence[Any], scalars: Scalars = UNIT, stream: Any = None) -> Any:
         """Check the arrays and launch. Returns `out`, the new array, or a tuple of several."""
@@ -37,17 +38,19 @@ class Site:
         if program is None or not program.device.thread.ready:
             return self._call_checked(arrays, scalars, stream)
         addresses = [*map(program.address, arrays)]
-        if reduce(or_, addresses) & _LOW_BITS:
-            return self._call_checked(arrays, scalars, stream)
-        for i, j, low, high in program.gaps:
-            if low < addresses[i] - addresses[j] < high:
+        if addresses != program.last_addresses:
+            if reduce(or_, addresses) & _LOW_BITS:
                 return self._call_checked(arrays, scalars, stream)
+            for i, j, low, high in program.gaps:
+                if low < addresses[i] - addresses[j] < high:
+                    return self._call_checked(arrays, scalars, stream)
+            program.last_addresses = addresses
         makers = program.makers
         if not makers:
             result = arrays[-1]
         elif len(makers) == 1:
             result = makers[0](arrays[0])
-            addresses.append(program.address(result))
+            addresses = [*addresses, program.address(result)]
         else:
             return tuple(program.run(arrays, scalars, program.current_stream()))
         program.launch(addresses, program.current_stream(), scalars)
@@ -56,6 +59,19 @@ class Site:
     def keep(self, arrays: Sequence[Any]) -> Any:
         """Like `call`, but a result for NumPy or DLPack arrays stays on the device as it is."""
         return self._call_checked(arrays, UNIT, None, unload=False)
+
+    def keep_private(self, arrays: Sequence[Any], stream: Any = None) -> list[Any]:
+        """The new arrays, for a plan to keep. They outlive it if a graph captures their use."""
+        with self.entered(arrays, stream) as (program, arrays, handle):
+            if streams.is_capturing(handle):
+                raise UnsupportedError(
+                    "a CUDA graph is being captured, so a rearranged copy of the weight would stay "
+                    "empty until the graph runs. Make the plan or layer before the capture."
+                )
+            results = program.run(arrays, UNIT, handle)
+            _cuda.stream_synchronize(handle)  # the plan may then be used on any stream
+        program.device.private.update({program.address(x): x for x in results})
+        return results
 
     def program(self, arrays: Sequence[Any], stream: Any = None) -> Program:
         """Check the arrays and plan for them, but launch nothing."""
@@ -72,11 +88,9 @@ class Site:
         handle = None if stream is None else streams.parse(stream)
         if isinstance(kind, Foreign):
             arrays, kind = _load(kind, names, arrays, handle or 0), RESIDENTS
-        key = (self, *map(kind.signature, arrays))
+        key = (self, kind, *map(type, arrays), *map(kind.signature, arrays))
         plans = context.state.plans
-        layout = plans.get((key, kind)) or plans.add(
-            (key, kind), Layout(self.operation, kind, arrays)
-        )
+        layout = plans.get(key) or plans.add(key, Layout(self.operation, kind, arrays))
         device = layout.device
         device.state.check("ltbind")
         with device.current():
@@ -89,13 +103,10 @@ class Site:
 
     def _recall(self, arrays: Sequence[Any]) -> Program | None:
         """The cached program for aligned arrays like these."""
-        if self._last is None or self._last.kind is RESIDENTS:
+        types = (*map(type, arrays),)
+        if (kind := self._kinds.get(types)) is None:
             return None
-        kind: Kind = self._last.kind
-        try:
-            key = (self, *map(kind.signature, arrays), *map(type, arrays), None)
-        except AttributeError:  # arrays of another kind
-            return None
+        key = (self, types, None, *map(kind.signature, arrays))
         program: Program | None = context.state.plans.get(key)
         if program is not None:
             self._last = program
@@ -104,7 +115,8 @@ class Site:
     def _find(self, layout: Layout, arrays: Sequence[Any], stream: int) -> Program:
         addresses = [*map(layout.kind.address, arrays)]
         placement = layout.placement(addresses)
-        key = (self, *map(layout.kind.signature, arrays), *map(type, arrays), placement)
+        types = (*map(type, arrays),)
+        key = (self, types, placement, *map(layout.kind.signature, arrays))
         program: Program | None = context.state.plans.get(key)
         if program is None:
             program = layout.plan(arrays, addresses, stream)
@@ -112,8 +124,8 @@ class Site:
                 return program
             program = context.state.plans.add(key, program)
         assert program is not None
-        if placement is None:
-            self._last = program
+        if placement is None and layout.kind is not RESIDENTS:  # those must pass their adapter
+            self._last, self._kinds[types] = program, layout.kind
         return program
 
     def _call_checked(

@@ -1,5 +1,6 @@
 """A compressed weight as users hold it."""
 
+from functools import cached_property
 from typing import Any, NoReturn
 
 from ltbind import splt
@@ -51,13 +52,15 @@ class CompressedWeight:
         """The release of cuSPARSELt that compressed it."""
         return self._version
 
-    @property
+    @cached_property
     def T(self) -> "CompressedWeight":
         """With the last two axes swapped. The data is shared."""
         turned = self._format._replace(transposed=not self._format.transposed)
         return CompressedWeight(self._checked_data(), turned)
 
-    mT = T
+    @property
+    def mT(self) -> "CompressedWeight":
+        return self.T
 
     def to_dense(self) -> Any:
         """The pruned weight, as an array of the kind that it came from."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ltbind import splt
-from ltbind._errors import StatusError
+from ltbind._errors import StatusError, UnsupportedError
 from ltbind._generated import cusparselt_api
 from ltbind._loading import dotted
 from ltbind._product.options import Options
@@ -14,12 +14,12 @@ from ltbind._runtime import native, scratch, tuner
 from ltbind._runtime.builder import Builder, Step
 from ltbind._runtime.context import Device
 from ltbind._runtime.dtypes import F32, I8, U8, DType
-from ltbind._runtime.scalars import BOTH, UNIT, Applies, Scalars, in_c, selected
+from ltbind._runtime.scalars import BOTH, UNIT, Applies, Scalars, in_c
 from ltbind._runtime.tuner import Config
 from ltbind._runtime.views import View, dense_strides
 from ltbind._sparse.library import Owner, Weight
 
-_KINDS = "ppaaaaaaapn"
+_KINDS = "ppppppppppn"
 _FIELDS = ("config_id", "split_k", "split_k_mode", "split_k_buffers")
 
 
@@ -58,7 +58,7 @@ class Gemm(Owner):
     def __init__(self, device: Device, problem: Problem, config: Config) -> None:
         super().__init__(device)
         self.problem = p = problem
-        self._bias = splt.ffi.new("uintptr_t *")
+        self._bias, self._stream = 0, splt.ffi.new("uintptr_t *")
         with self.lock:
             handle, plain = self.handle, splt.Operation.NON_TRANSPOSE
             result = self.transposed(p.d, p.m, p.n, p.d_ld)
@@ -117,28 +117,48 @@ class Gemm(Owner):
         applies: Applies = BOTH,
         name: str = "cusparseLtMatmul",
     ) -> Step:
-        ffi, matmul = splt.ffi, native.by_address(splt.library, name, _KINDS)
+        matmul, lock = native.by_address(splt.library, name, _KINDS), self.lock
         a, b, d, c, bias, scale = arrays
-        c, bias_attribute = c or d, int(splt.MatmulDescAttribute.BIAS_POINTER)
+        (a_slot, a_at), (b_slot, b_at), (c_slot, c_at), (d_slot, d_at), (w_slot, w_at) = (
+            (view.slot, view.offset) for view in (a, b, c or d, d, workspace)
+        )
+        handle, plan, streams = map(
+            native.address, (self.handle._ptr, self._plan._ptr, self._stream)
+        )
+        cell, unit, size = self._stream, in_c(UNIT, F32), workspace.size
 
         def launch(at: list[int], stream: int, scalars: Scalars) -> None:
-            held = in_c(selected(scalars, applies), F32)
-            alpha, beta = (int(ffi.cast("uintptr_t", pointer)) for pointer in held)
-            handle, streams = self.handle._ptr, ffi.new("uintptr_t *", stream)
+            alpha, beta, _held = unit if scalars is UNIT else in_c(scalars, F32, applies)
             arguments = (
-                handle, self._plan._ptr, scale.address(at) if scale else alpha, b.address(at),
-                a.address(at), beta, c.address(at), d.address(at),
-                workspace.address(at) if workspace.size else 0, ffi.cast("void *", streams), 1,
+                handle, plan, scale.address(at) if scale else alpha, at[b_slot] + b_at,
+                at[a_slot] + a_at, beta, at[c_slot] + c_at, at[d_slot] + d_at,
+                size and at[w_slot] + w_at, streams, 1,
             )  # fmt: skip
-            with self.lock:
-                if bias and self._bias[0] != (address := bias.address(at)):
-                    splt.matmul_desc_set_attribute(self.handle, self._desc, bias_attribute, address)
-                    self._bias[0] = address
+            with lock:
+                if bias and self._bias != (address := bias.address(at)):
+                    attribute = splt.MatmulDescAttribute.BIAS_POINTER
+                    splt.matmul_desc_set_attribute(self.handle, self._desc, attribute, address)
+                    self._bias = address
+                cell[0] = stream
                 if status := matmul(*arguments):
                     pointers = native.as_pointers(splt.library, _KINDS, arguments)
                     cusparselt_api._calls.check(name, status, pointers)
 
         return launch
+
+
+def _default(device: Device, problem: Problem) -> Gemm:
+    """The library's default algorithm, or else the first one within the workspace limit."""
+    default = Gemm(device, problem, {})
+    if default.workspace <= problem.workspace_limit:
+        return default
+    for config_id in range(default.ids):
+        if gemm := Gemm.if_right(device, problem, {"config_id": config_id}):
+            return gemm
+    raise UnsupportedError(
+        f"cuSPARSELt has no algorithm for this product within workspace_limit="
+        f"{problem.workspace_limit}. Its default needs {default.workspace} bytes: allow that many."
+    )
 
 
 def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) -> Config:
@@ -148,15 +168,16 @@ def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) ->
     def array(dtype: DType, *shape: int) -> View:
         return View(dtype, shape, dense_strides(shape))
 
-    weight, default = Weight(device, p.b, p.n, p.k), Gemm(device, p, {})
+    weight, default = Weight(device, p.b, p.n, p.k), _default(device, p)
+    searcher = Gemm(device, p, {})  # the library's search changes the plan that it is given
     like = Arrays(
         *(array(p.a, p.m, p.a_ld), array(U8, weight.size), result := array(p.d, p.m, p.d_ld)),
         result if has_c else None,
-        p.bias and array(p.bias, p.n),
+        array(p.bias, p.n) if p.bias else None,
         array(F32, p.n) if p.scaled else None,
     )
     extra = {"sparse": array(p.b, p.n, p.k), "buffer": array(U8, weight.buffer_size + 1)}
-    bench = tuner.Bench(builder, like._asdict() | extra, max(p.workspace_limit, default.workspace))
+    bench = tuner.Bench(builder, like._asdict() | extra, max(p.workspace_limit, searcher.workspace))
     sparse, packed, buffer = map(bench.address, ("sparse", "b", "buffer"))
     bench.prepare = lambda: weight.compress(sparse, packed, buffer, bench.stream)
     arrays, workspace = Arrays._make(map(bench.views.get, Arrays._fields)), bench.views["workspace"]
@@ -164,7 +185,6 @@ def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) ->
 
     def candidates() -> Iterator[Gemm | None]:
         yield default
-        searcher = Gemm(device, p, {})  # the search changes the plan that it is given
         with suppress(StatusError):
             search = searcher.step(arrays, workspace, name="cusparseLtMatmulSearch")
             search(bench.addresses[0], bench.stream, UNIT)
@@ -180,7 +200,7 @@ def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) ->
 def add_gemm(
     builder: Builder, calls: list[Arrays], b_dtype: DType, options: Options, applies: Applies
 ) -> None:
-    """Plan launches that differ in their addresses only. Raises StatusError if the library refuses."""
+    """Plan launches that differ in their addresses only. A refusal is a StatusError."""
     device, (a, _, d, c, bias, scale) = builder.device, calls[0]
     limit = options.workspace_limit
     limit = scratch.workspace_size(device) if limit is None else limit
@@ -200,7 +220,7 @@ def add_gemm(
             lambda: _search(builder, like, bool(c), options.budget_s),
         )
         searched = gemm is not None
-    gemm = gemm or Gemm(device, problem, {})
+    gemm = gemm or _default(device, problem)
     if not builder.provisional:
         plans.add(key, gemm)
     builder.holds_plans = True

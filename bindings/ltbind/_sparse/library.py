@@ -90,7 +90,7 @@ class Weight(Owner):
         super().__init__(device)
         if max(rows, k) > SIZE_LIMIT or rows * k > SIZE_LIMIT:
             raise UnsupportedError(
-                f"cuSPARSELt takes weights of fewer than 2^31 elements, not {rows} by {k}. Split it."
+                f"cuSPARSELt takes weights below 2^31 elements, not {rows} by {k}. Split it."
             )
         with self.lock:
             self._own = (self.handle, self.weight(dtype, rows, k), 1, splt.Operation.NON_TRANSPOSE)

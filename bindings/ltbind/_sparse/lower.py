@@ -6,7 +6,7 @@ from ltbind import splt
 from ltbind._errors import StatusError, UnsupportedError
 from ltbind._product.layout import Fitter, Needs
 from ltbind._product.product import Product, flatten, shares_b
-from ltbind._product.rules import Platform, first
+from ltbind._product.rules import Platform, first, refuse
 from ltbind._runtime import elementwise
 from ltbind._runtime.builder import Builder
 from ltbind._runtime.dtypes import F32
@@ -18,8 +18,7 @@ from ltbind._sparse.gemm import Arrays, add_gemm
 
 def lower(builder: Builder, product: Product) -> None:
     platform = Platform(builder.device.capability, splt.library.version)
-    if reason := first(rules.REFUSED, product, platform):
-        raise UnsupportedError("{}. {}.".format(*reason))
+    refuse(rules.REFUSED, product, platform)
     p = flatten(builder, product, fold=shares_b(product), keep_b=True)
     finish = first(rules.FINISH, p, platform)
     refused = ("cuSPARSELt has no algorithm with this epilogue", "Drop the epilogue")

@@ -32,6 +32,11 @@ REFUSED = (
         "Drop fast_accum",
     ),
     Rule(
+        lambda p, _: p.dtype is not p.b.values.dtype,
+        "cuSPARSELt does not mix FP8 kinds, and these are {p.dtype} and {p.b.values.dtype}",
+        "Quantise both to one kind",
+    ),
+    Rule(
         lambda p, _: p.has_blocks,
         "cuSPARSELt has no block scales {p.modes}",
         "Use tensor or vector scales",
@@ -61,6 +66,11 @@ FINISH = (
         lambda p, _: p.d.dtype not in result_dtypes(p),
         "cuSPARSELt has no product from {p.dtype} to {p.d.dtype} that rounds as ours do",
         "Drop out_dtype",
+    ),
+    Rule(
+        lambda p, _: p.is_scaled and p.dtype is not I8,
+        "cuSPARSELt takes scales for int8 operands only, not for {p.dtype}",
+        "Fold the scales into alpha",
     ),
     Rule(
         lambda p, _: p.a.mode == "vector",
@@ -95,7 +105,7 @@ FINISH = (
         "Pass the bias in the result's dtype",
     ),
     Rule(
-        lambda p, _: p.options.activation == "gelu",
+        lambda p, _: p.options.activation == "gelu" and not (p.dtype in FP8 and p.d.dtype is BF16),
         "cuSPARSELt has no GELU from {p.dtype} to {p.d.dtype}",
         "Drop the activation",
     ),

@@ -1,23 +1,20 @@
 // Finds the largest magnitude of each tile of x[batch, rows, columns], and writes the tile's scale
-// and its scaled values. quantize.py chooses the tiles. X_CODE is the type of x.
+// and its scaled values. quantize.py chooses the tiles. X_CODE and VALUE_CODE are the types.
 #include "../../_runtime/cu/numbers.cuh"
 
-constexpr int THREADS = 256, RUN = 8;
+constexpr int THREADS = 256;
+constexpr float LIMIT = VALUE_CODE == I8 ? 127.0f : VALUE_CODE == E4M3 ? 448.0f : 57344.0f;
+constexpr u32 INFINITE = 0x7f800000;
 
 struct Parameters {
     const void* x;
     u8* values;  // dense
     float* scales;
     u32* shared;  // zeroed {tickets, finished tiles, largest}, if all tiles share one scale
-    i64 value_code, wide;  // wide: runs of x are whole, contiguous and aligned
+    i64 wide;  // wide: runs of x are whole, contiguous and aligned
     i64 rows, columns, x_stride[3], scale_stride[3];
     i64 tile_rows, tile_columns, tiles_down, tiles_across, tiles;
     i64 team;  // threads for each tile: up to 32, or the whole block
-};
-
-template <class T>
-struct alignas(sizeof(T) * RUN > 16 ? 16 : sizeof(T) * RUN) Run {
-    T at[RUN];
 };
 
 // Calls work(x[RUN], count, place in `values`) for this thread's runs of the tile.
@@ -59,7 +56,7 @@ DEVICE u32 team_max(u32 value, int team) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Parameters p) {
-    i64 tile = ((i64)blockIdx.x * THREADS + threadIdx.x) >> __ffs((int)p.team) - 1;
+    u32 tile = ((u64)blockIdx.x * THREADS + threadIdx.x) >> __ffs((int)p.team) - 1;
     bool measures = true, converts = true;
     if (p.shared) {
         // Twice as many blocks as tiles. Those that start first measure and the others wait for
@@ -71,18 +68,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Parameters 
         tile = measures ? ticket : 2 * p.tiles - 1 - ticket;  // the last tiles are still cached
     }
     const bool exists = tile < p.tiles;
-    const i64 line = tile / p.tiles_across, across = tile - line * p.tiles_across;
-    const i64 batch = line / p.tiles_down, down = line - batch * p.tiles_down;
+    const u32 line = tile / (u32)p.tiles_across, across = tile - line * p.tiles_across;
+    const u32 batch = line / (u32)p.tiles_down, down = line - batch * p.tiles_down;
     const i64 top = down * p.tile_rows, left = across * p.tile_columns;
 
     u32 largest = 0;  // as bits, magnitudes keep their order
     if (measures) {
-        const u32 of_nan = p.value_code == I8 ? 0x7fffffff : 0;  // int8 has no NaN, so its scale gets it
         if (exists) visit(p, batch, top, left, [&](const float(&x)[RUN], int, i64) {
+            u32 bits[RUN], of_run = 0;
             UNROLL for (int i = 0; i < RUN; ++i) {
-                const u32 bits = __float_as_uint(x[i]) & 0x7fffffff;
-                largest = max(largest, bits < 0x7f800000 ? bits : bits == 0x7f800000 ? 0 : of_nan);
+                bits[i] = __float_as_uint(x[i]) & 0x7fffffff;
+                of_run = max(of_run, bits[i]);
             }
+            if (of_run >= INFINITE) {  // only finite values count, but int8's scale takes its NaN
+                of_run = 0;
+                UNROLL for (int i = 0; i < RUN; ++i) {
+                    const bool counts = VALUE_CODE == I8 ? bits[i] != INFINITE : bits[i] < INFINITE;
+                    if (counts) of_run = max(of_run, bits[i]);
+                }
+            }
+            largest = max(largest, of_run);
         });
         largest = team_max(largest, p.team);
     }
@@ -104,19 +109,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Parameters 
     }
     if (!exists) return;
 
-    const float limit = p.value_code == I8 ? 127.0f : p.value_code == E4M3 ? 448.0f : 57344.0f;
-    float scale = largest ? __uint_as_float(largest) / limit : 1.0f;
+    float scale = largest ? __uint_as_float(largest) / LIMIT : 1.0f;
     if (scale < 0x1p-126f) scale = 0x1p-126f;
     if ((threadIdx.x & (p.team - 1)) == 0 && (!p.shared || tile == 0)) {
         p.scales[batch * p.scale_stride[0] + down * p.scale_stride[1] + across * p.scale_stride[2]] = scale;
     }
+    const float inverse = 1.0f / scale;
     visit(p, batch, top, left, [&](const float(&x)[RUN], int count, i64 place) {
         Run<u8> run;
         UNROLL for (int i = 0; i < RUN; ++i) {
-            const float y = x[i] / scale;
-            run.at[i] = p.value_code == E4M3   ? Float8E4M3::write(y)
-                        : p.value_code == E5M2 ? Float8E5M2::write(y)
-                                               : (u8)max(-127, (int)Int8::write(y));
+            // One Newton step makes this x / scale. An infinity turns the step into NaN.
+            const float rough = x[i] * inverse, exact = fmaf(fmaf(-rough, scale, x[i]), inverse, rough);
+            const float y = exact == exact ? exact : rough;
+            run.at[i] = VALUE_CODE == E4M3   ? Float8E4M3::write(y)
+                        : VALUE_CODE == E5M2 ? Float8E5M2::write(y)
+                                             : (u8)max(-127, (int)Int8::write(y));
         }
         if (p.wide) {
             *(Run<u8>*)(p.values + place) = run;

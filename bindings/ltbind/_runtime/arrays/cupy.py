@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from math import prod
 from operator import attrgetter
 from typing import Any
 
@@ -37,9 +38,14 @@ class CuPy(Kind):
 
     def maker(self, result: Result, device: Device) -> Callable[[Any], Any]:
         shape, dtype, axes = result.stored_shape, result.dtype.numpy(), result.axes
-        if axes == tuple(range(len(axes))):
-            return lambda _: cupy.ndarray(shape, dtype)
-        return lambda _: cupy.ndarray(shape, dtype).transpose(axes)
+        size, in_order = prod(shape) * dtype.itemsize, axes == tuple(range(len(axes)))
+
+        def make(_: Any) -> Any:
+            # CuPy holds FP8 only in memory that it is given.
+            array = cupy.ndarray(shape, dtype, cupy.cuda.alloc(size))
+            return array if in_order else array.transpose(axes)
+
+        return make
 
     def allocate(self, size: int, device: Device) -> tuple[object, int]:
         owner = cupy.cuda.alloc(size)

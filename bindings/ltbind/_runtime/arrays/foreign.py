@@ -68,9 +68,6 @@ class Residents(DriverBacked):
     def describe(self, name: str, array: Resident) -> Operand:
         return array.operand
 
-    def matcher(self, arrays: Any) -> Callable[..., bool]:
-        return lambda *_: False  # every call must pass through its adapter
-
     def maker(self, result: Result, device: Device) -> Callable[[Any], Any]:
         return lambda first: first.home.empty(result, first, device)
 

@@ -78,6 +78,10 @@ class Kind(ABC):
 
         return matches
 
+    def allocate_lasting(self, size: int, device: Device) -> tuple[object, int]:
+        """Like `allocate`, for memory that outlives the call."""
+        return self.allocate(size, device)
+
     def pin(self, array: Any) -> Any:
         """An object that keeps the array's present memory alive."""
         return array

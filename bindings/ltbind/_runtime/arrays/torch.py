@@ -1,6 +1,7 @@
 """torch tensors. Three private functions of torch save microseconds; each has a public twin."""
 
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
@@ -45,9 +46,10 @@ class Torch(Kind):
     address = staticmethod(torch.Tensor.data_ptr)
 
     def signature(self, x: Any) -> Hashable:
-        if x.layout is not torch.strided or x.is_nested:
+        try:
+            return x.shape, x.stride(), x.dtype, x.get_device(), x.is_conj(), x.is_neg()
+        except RuntimeError:  # it has no strides, which `describe` will refuse
             return None
-        return x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.is_neg(), type(x)
 
     def describe(self, name: str, x: Any) -> Operand:
         if x.layout is not torch.strided or x.is_nested:
@@ -83,6 +85,18 @@ class Torch(Kind):
     def allocate(self, size: int, device: Device) -> tuple[object, int]:
         owner = torch.empty(size, dtype=torch.uint8, device=_place(device))
         return owner, owner.data_ptr()
+
+    def allocate_lasting(self, size: int, device: Device) -> tuple[object, int]:
+        # torch.compile warms a graph up with this thread's allocations sent to the graph's pool,
+        # where nothing may outlive the call. Another thread's go to the usual pool.
+        stream = self.stream_reader(device)()
+
+        def allocate() -> tuple[object, int]:
+            with self.using(stream, device):
+                return self.allocate(size, device)
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(allocate).result()
 
     def stream_reader(self, device: Device) -> Callable[[], int]:
         if device.state.emulated:

@@ -2,7 +2,7 @@
 // `finish` (REAL is the type of its arithmetic). elementwise.py describes the walk.
 #include "numbers.cuh"
 
-constexpr int THREADS = 256, RANK = 7, RUN = 8;
+constexpr int THREADS = 256, RANK = 7;
 
 // A thread handles RUN elements of the innermost axis, `lanes` apart. That axis is cut into
 // chunks of RUN * lanes elements, and `chunk_axis` is the axis that counts them.
@@ -93,24 +93,29 @@ struct FinishParameters {
     u32* amax;
     double alpha, beta;
     i64 activation, code[ARRAYS];
+    i64 wide;  // a bit for each array whose runs are whole, contiguous and aligned
     Walk<ARRAYS> walk;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParameters p) {
     const Place<ARRAYS> place = locate(p.walk);
-    const auto each = [&](Array which, auto format, auto work) {
-        typedef typename decltype(format)::Stored Stored;
-        Stored* first = (Stored*)p.array[which] + place.offset[which];
-        const i64 step = p.walk.step[which] * p.walk.lanes;
-        UNROLL for (int i = 0; i < RUN; ++i) if (i < place.count) work(i, first[i * step]);
-    };
     REAL x[RUN], y[RUN];
     const auto read = [&](Array which, auto format) {
-        typename decltype(format)::Stored stored[RUN] = {};
-        each(which, format, [&](int i, auto& element) { stored[i] = element; });
-        UNROLL for (int i = 0; i < RUN; ++i) y[i] = format.read(stored[i]);
+        typedef typename decltype(format)::Stored Stored;
+        const Stored* first = (const Stored*)p.array[which] + place.offset[which];
+        const i64 step = p.walk.step[which] * p.walk.lanes;
+        Run<Stored> run = {};
+        if (place.count && p.wide >> which & 1) {
+            run = *(const Run<Stored>*)first;
+        } else if (place.count && !step) {
+            UNROLL for (int i = 0; i < RUN; ++i) run.at[i] = *first;
+        } else {
+            UNROLL for (int i = 0; i < RUN; ++i) if (i < place.count) run.at[i] = first[i * step];
+        }
+        UNROLL for (int i = 0; i < RUN; ++i) y[i] = format.read(run.at[i]);
     };
-    UNROLL for (int i = 0; i < RUN; ++i) x[i] = p.alpha;
+    const REAL alpha = p.alpha;
+    UNROLL for (int i = 0; i < RUN; ++i) x[i] = alpha;
     UNROLL for (int which = SCALE_A; which <= SCALE_B; ++which) {
         if (!p.array[which]) continue;
         read((Array)which, Float32());
@@ -147,7 +152,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParamet
     }
     const REAL scale = p.scale_d ? *p.scale_d : 1.0f;
     with_format(p.code[TARGET], [&](auto format) {
-        each(TARGET, format, [&](int i, auto& element) { element = format.write(x[i] * scale); });
+        typedef typename decltype(format)::Stored Stored;
+        Stored* first = (Stored*)p.array[TARGET] + place.offset[TARGET];
+        const i64 step = p.walk.step[TARGET] * p.walk.lanes;
+        Run<Stored> run;
+        UNROLL for (int i = 0; i < RUN; ++i) run.at[i] = format.write(x[i] * scale);
+        if (place.count && p.wide >> TARGET & 1) {
+            *(Run<Stored>*)first = run;
+        } else {
+            UNROLL for (int i = 0; i < RUN; ++i) if (i < place.count) first[i * step] = run.at[i];
+        }
     });
 }
 #endif

@@ -11,6 +11,13 @@ typedef long long i64;
 
 enum Code : int { F32 = 0, F64 = 1, F16 = 2, I8 = 3, I32 = 10, BF16 = 14, E4M3 = 28, E5M2 = 29 };
 
+// Neighbouring elements that move in as few accesses as possible.
+constexpr int RUN = 8;
+template <class T>
+struct alignas(sizeof(T) * RUN > 16 ? 16 : sizeof(T) * RUN) Run {
+    T at[RUN];
+};
+
 DEVICE float from_half(u16 bits) {
     float x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -59,8 +66,14 @@ struct BFloat16 {
     typedef u16 Stored;
     static DEVICE float read(Stored x) { return __uint_as_float((u32)x << 16); }
     static DEVICE Stored write(float x) {
+#if __CUDA_ARCH__ >= 800
+        u16 bits;
+        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+        return bits;
+#else
         const u32 bits = __float_as_uint(x);
         return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
     }
 };
 struct Float8E4M3 {

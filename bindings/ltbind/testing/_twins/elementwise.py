@@ -68,15 +68,19 @@ def copy(defines: dict[str, int | str], parameters: int) -> Callable[[], None]:
 
 def finish(defines: dict[str, int | str], parameters: int) -> Callable[[], None]:
     real = np.float64 if defines["REAL"] == "double" else np.float32
-    words = struct.unpack("=9q2d7q", _memory.read_bytes(parameters, 144))
+    words = struct.unpack("=9q2d8q", _memory.read_bytes(parameters, 152))
     pointers, (scale_c, scale_d, amax, alpha, beta, activation), codes = (
         words[:6],
         words[6:12],
-        words[12:],
+        words[12:18],
     )
-    walk = _Walk.read(parameters + 144, 6)
+    walk = _Walk.read(parameters + 152, 6)
 
     def stored(i: int) -> Array:
+        if words[18] >> i & 1 and (
+            pointers[i] % 8 or walk.shape[-1] % 8 or walk.strides[i][-1] != 1
+        ):
+            raise _memory.MemoryFault("misaligned access of 8 elements")
         return _memory.view(pointers[i], _numbers.STORAGE[codes[i]], walk.shape, walk.strides[i])
 
     def value(i: int, absent: float) -> Array:
