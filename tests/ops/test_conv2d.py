@@ -129,7 +129,7 @@ def test_out_may_be_x(gpu, route):
     check(gpu, ltbind.conv2d(*given, **options, out=given[0]), *arrays, **options)
 
 
-@pytest.mark.parametrize("route", [*ROUTES][:3])
+@each_route
 def test_nan_reaches_its_windows_and_no_others(gpu, route):
     (x, weight, bias), options = example(route)
     x[1, 9, 0, 6] = np.nan

@@ -88,29 +88,32 @@ def test_threads_on_their_own_streams_share_plans(torch):
 def test_a_graph_outlives_plans_and_other_graphs(torch):
     x, weight = integers(torch, 3, 64, 11, 11), integers(torch, 64, 64, 3, 3)
     table, indices = integers(torch, 100, 64), torch.arange(60, device="cuda").view(6, 10)[:, :7]
-    graphs = []
+    graphs, plan = [], ltbind.Conv2dPlan(x, weight)  # keeps a copy of the weight
     for _ in range(2):  # the first capture also plans
         graphs.append(torch.cuda.CUDAGraph())
         with torch.cuda.graph(graphs[-1]):
-            result = ltbind.conv2d(x, weight)
+            results = ltbind.conv2d(x, weight), plan(x)
             rows = ltbind.embedding(indices, table, bounds="zero")
-    del graphs[0]
+    del graphs[0], plan
     context.state.plans.clear()
     gc.collect()
     torch.cuda.empty_cache()
     churn = [torch.ones(2**size, device="cuda") for size in range(8, 24)]
     x.neg_(), indices.add_(3)
     graphs[0].replay()
-    assert torch.equal(result, exact(torch, x, weight)) and torch.equal(rows, table[indices])
+    assert all(torch.equal(result, exact(torch, x, weight)) for result in results)
+    assert torch.equal(rows, table[indices])
     assert all(block.eq(1).all() for block in churn)
 
 
-def test_raise_is_refused_during_a_capture(torch):
+def test_waiting_is_refused_during_a_capture(torch):
     table, indices = integers(torch, 100, 64), torch.arange(60, device="cuda")
     ltbind.embedding(indices, table)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         with pytest.raises(ltbind.UnsupportedError, match="Pass bounds='zero'"):
             ltbind.embedding(indices, table)
+        with pytest.raises(ltbind.UnsupportedError, match="before the capture"):
+            ltbind.Conv2dPlan(*[table.view(4, 64, 5, 5)] * 2)
         rows = ltbind.embedding(indices, table, bounds="zero")
     graph.replay()
     assert torch.equal(rows, table[:60])

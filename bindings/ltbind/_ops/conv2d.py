@@ -79,9 +79,9 @@ class Conv2dPlan(WeightedPlan):
         described = {name: View(*arrays.describe(name, a)[:3]) for name, a in examples.items()}
         lower.check(described, options)
         self._weights[0] = _arranged(weight, options.groups, stream)
-        self._own = self._own._replace(
-            options=options._replace(kept_shape=described["weight"].shape)
-        )
+        if self._weights[0] is not weight:
+            kept = options._replace(kept_shape=described["weight"].shape)
+            self._own = self._own._replace(options=kept)
         call = self._resolve(x, None, None, out, stream)
         self._program = call.site.program(call.arrays, stream)
 
@@ -119,11 +119,11 @@ class Conv2dPlan(WeightedPlan):
 
 def _arranged(weight: Any, groups: int, stream: Any) -> Any:
     """The weight, or a copy of it that the kernels read in place."""
-    site = site_for(Operation(lower.plan_weight, groups, ("weight",)))
     kind = arrays.kind_of(("weight",), (weight,))
-    if not isinstance(kind, Kind):
-        return site.keep([weight])
-    alignment = alignment_of(kind.address(weight))
-    view = View(*kind.describe("weight", weight)[:3], slot_alignment=alignment)
-    ready = lower.weight_layout(view, groups).holds(view)
-    return weight if ready else site.call([weight], stream=stream)
+    if isinstance(kind, Kind):
+        alignment = alignment_of(kind.address(weight))
+        view = View(*kind.describe("weight", weight)[:3], slot_alignment=alignment)
+        if lower.weight_layout(view, groups).holds(view):
+            return weight
+    site = site_for(Operation(lower.plan_weight, groups, ("weight",)))
+    return site.keep_private([weight], stream)[0]

@@ -81,11 +81,12 @@ def takes(device: Device, c: Convolution) -> bool:
 def choose(g: Geometry, sm_count: int) -> Tile:
     """The copy engine is slow on rows that reach past an array, so tiles avoid them."""
     step = 32 if g.channels in (32, 96, 160) else 64
+    long = g.taps * g.channels >= 16 * step  # each block of a split needs steps of its own
     tiles = [
         tile._replace(step=step)
         for tile in TILES
         if (tile.warpgroups == 1 or g.filters % tile.filters == 0)
-        and (tile.split == 1 or tile.count(g) * tile.split <= sm_count)
+        and (tile.split == 1 or (long and tile.count(g) * tile.split <= sm_count))
     ]
     return min(tiles, key=lambda tile: tile.nanoseconds(g, sm_count))
 

@@ -13,6 +13,7 @@ from ltbind._runtime.dtypes import BF16, F16, F32
 from ltbind._runtime.views import FULL_ALIGNMENT, Shape, View, round_up
 
 CHANNELS_LAST = (0, 2, 3, 1)
+_GROUPED = (0, 3, 4, 1, 2)  # channels-last, for x as [n, groups, channels, h, w]
 _FILTERS_LAST = (2, 3, 1, 0)
 
 
@@ -62,9 +63,7 @@ def plan(builder: Builder, options: Options) -> None:
     if not out.size:
         builder.notes.append("The result is empty, so nothing runs.")
         return
-    if g.groups == g.taps == 1 and all(a.stride == 1 and not a.padding for a in g.axes) and x.size:
-        _product(builder, x, weight, bias, out, options.activation)
-        return
+    builder.reads_private = options.kept_shape is not None
 
     layout = weight_layout(weight, g.groups)
     padded = g._replace(channels=layout.shape[1])
@@ -72,7 +71,7 @@ def plan(builder: Builder, options: Options) -> None:
     if not layout.holds(stored):
         stored = _copied(builder, "weight", weight, layout)
     x = x.regroup((g.images, g.groups, g.channels, *x.shape[2:]))
-    x_layout = Layout((*x.shape[:2], padded.channels, *x.shape[3:]), (0, 3, 4, 1, 2))
+    x_layout = Layout((*x.shape[:2], padded.channels, *x.shape[3:]), _GROUPED)
     if not x_layout.holds(x):
         x = _copied(builder, "x", x, x_layout)
     if bias and not bias.is_dense():
@@ -85,6 +84,8 @@ def plan(builder: Builder, options: Options) -> None:
     convolution = Convolution(padded, x, stored, bias, out, options.activation)
     if portable.is_depthwise(g.channels, g.filters):
         portable.add_depthwise(builder, convolution)
+    elif _is_product(convolution):
+        _add_product(builder, convolution)
     elif hopper.takes(builder.device, convolution):
         hopper.add(builder, convolution)
     else:
@@ -105,23 +106,23 @@ def _copied(builder: Builder, name: str, view: View, layout: Layout) -> View:
     return copy
 
 
-def _product(
-    builder: Builder, x: View, weight: View, bias: View | None, out: View, activation: str | None
-) -> None:
-    """A 1x1 convolution: in each image, `out[pixels, filters] = x[pixels, channels] @ weight.T`."""
+def _is_product(c: Convolution) -> bool:
+    """On rows that are not aligned, cuBLASLt is slow and rounds twice, so those are ours."""
+    g, multiple = c.geometry, FULL_ALIGNMENT // c.x.dtype.size
+    return (
+        g.groups == g.taps == 1
+        and all(axis.stride == 1 and not axis.padding for axis in g.axes)
+        and g.channels > 0
+        and g.channels % multiple == g.filters % multiple == 0
+    )
+
+
+def _add_product(builder: Builder, c: Convolution) -> None:
+    """`out[pixels, filters] = x[pixels, channels] @ weight.T`."""
     builder.notes.append("A 1x1 convolution is a plain product.")
-    images, channels, height, width = x.shape
-    filters, rows = weight.shape[0], (images, height * width)
-    if not x.permute(CHANNELS_LAST).reshape((*rows, channels)):
-        x = _copied(builder, "x", x, Layout(x.shape, CHANNELS_LAST))
-    if not out.permute(CHANNELS_LAST).reshape((*rows, filters)):
-        why = "its pixels are not evenly spaced"
-        builder.extra("write out through a temporary", why, "Pass a dense out")
-        out = planning.through_scratch(builder, out, CHANNELS_LAST)
-    a = Factor(x.permute(CHANNELS_LAST).regroup((*rows, channels)), name="x")
-    matrix = weight.regroup((filters, channels))
-    b = Factor(matrix.broadcast((images, filters, channels)), name="weight")
-    d = out.permute(CHANNELS_LAST).regroup((*rows, filters))
-    bias = bias and bias.broadcast(d.shape)
-    options = ProductOptions(activation, x.dtype)
+    g = c.geometry
+    a = Factor(c.x.permute(_GROUPED).regroup((g.pixels, g.channels)), name="x")
+    b = Factor(c.weight.regroup((g.filters, g.channels)), name="weight")
+    d = c.out.permute(CHANNELS_LAST).regroup((g.pixels, g.filters))
+    bias, options = c.bias and c.bias.broadcast(d.shape), ProductOptions(c.activation, d.dtype)
     lower_product(builder, Product(a, b, d, None, bias, None, None, None, options))
