@@ -8,6 +8,7 @@ import traceback
 from collections import Counter
 from collections.abc import Sequence
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -130,9 +131,10 @@ def main() -> int:
     parser.add_argument(
         "--samples", type=int, default=16, help=f"row counts for each problem; {ROWS} tries all"
     )
+    parser.add_argument("--page", type=Path, help="also write the table into this page")
     options = parser.parse_args()
     os.environ["LTBIND_TUNING_STORE"] = "off"  # so that the tuner runs
-    print(pages.machine(), end="\n\n")
+    machine = pages.machine()
     torch.manual_seed(0)
     tallies = survey(options.format or [*FORMATS], WEIGHTS, ROWS, options.samples)
     total = sum(tallies.values(), Counter[str]())
@@ -140,7 +142,9 @@ def main() -> int:
     lines = [
         [name, *(f"{t[c]:,}" for c in columns)] for name, t in (tallies | {"all": total}).items()
     ]
-    print(pages.table(["Operands", *columns], lines))
+    print(text := f"{machine}.\n\n{pages.table(['Operands', *columns], lines)}")
+    if options.page:
+        pages.fill(options.page, "invariance", text)
     return int(bool(total["Rows changed"] or total["Errors"]))
 
 

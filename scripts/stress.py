@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 
@@ -20,7 +21,7 @@ SCENARIOS = ("threads", "graphs", "plans", "out_of_memory", "calls")
 ALONE = "calls"  # it watches the free memory of the whole GPU
 FULL_COUNT = 20_000
 PATIENCE_S = 60
-_SHOWN = 30  # failures that are printed in full
+_SHOWN = 5  # failures of each part that are printed in full
 
 
 def problem(family: str, seed: int) -> str:
@@ -57,7 +58,7 @@ def stages(parts: list[str], first: int, count: int, processes: int) -> list[lis
             together += [tasks[i::processes] for i in range(processes)]
         else:  # one process, because each compiles the kernels anew
             together.append([(problem, part, first + i) for i in range(-(-count // 40))])
-    return [together, alone]
+    return [alone, together]
 
 
 def _reports(plan: list[list[list[Task]]], deadline: float) -> Iterator[workers.Report]:
@@ -69,6 +70,28 @@ def _reports(plan: list[list[list[Task]]], deadline: float) -> Iterator[workers.
                     return
 
 
+def run(plan: list[list[list[Task]]], limit_s: float) -> tuple[str, bool]:
+    """Print failures as they come. Returns a summary, and whether every task ran and passed."""
+    tasks = [task for stage in plan for queue in stage for task in queue]
+    tally = Counter((part, "not run") for _, part, _ in tasks)
+    start, figures = time.monotonic(), []
+    for (_, part, seed), passed, text in _reports(plan, start + limit_s):
+        tally[part, "not run"] -= 1
+        tally[part, "failed" if not passed else "right" if part in SCENARIOS else text] += 1
+        if not passed:
+            again = f" --seed {seed} --count 1 ({KINDS[seed % 3]})" if part in FAMILIES else ""
+            shown = text if tally[part, "failed"] <= _SHOWN else text.strip().splitlines()[-1]
+            print(f"FAILED {part}{again}: {shown}", file=sys.stderr)
+        elif part in SCENARIOS:
+            figures.append(f"- `{part}`: {text}.")
+        if not tally[part, "not run"]:
+            print(f"{part}: done after {time.monotonic() - start:.0f} s", file=sys.stderr)
+    columns, parts = ("right", "refused", "failed", "not run"), dict.fromkeys(t[1] for t in tasks)
+    rows = ([part, *(f"{tally[part, column]:,}" for column in columns)] for part in parts)
+    summary = "\n".join([pages.table(["Part", *columns], rows), "", *figures])
+    return summary, not any(tally[part, column] for part in parts for column in columns[2:])
+
+
 def main() -> int:
     every = [*FAMILIES, *SCENARIOS]
     parser = argparse.ArgumentParser("python -m scripts.stress", description=__doc__)
@@ -77,6 +100,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="the first one")
     parser.add_argument("--workers", type=int, default=12, help="best a multiple of 3")
     parser.add_argument("--time-limit", type=float, default=np.inf, help="in seconds")
+    parser.add_argument("--page", type=Path, help="also write the summary into this page")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(every):
         parser.error(f"there is no part {min(unknown)!r}. Choose from {', '.join(every)}.")
@@ -85,22 +109,11 @@ def main() -> int:
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", LTBIND_TUNING_STORE="off")
 
     plan = stages(options.parts or every, options.seed, options.count, options.workers)
-    tally = Counter((task[1], "not run") for stage in plan for queue in stage for task in queue)
-    start, failures = time.monotonic(), 0
-    for (_, part, seed), passed, text in _reports(plan, start + options.time_limit):
-        tally[part, "not run"] -= 1
-        tally[part, "failed" if not passed else "right" if part in SCENARIOS else text] += 1
-        if not passed:
-            failures += 1
-            again = f" --seed {seed} --count 1 ({KINDS[seed % 3]})" if part in FAMILIES else ""
-            shown = text if failures <= _SHOWN else text.strip().splitlines()[-1][:200]
-            print(f"FAILED {part}{again}: {shown}", flush=True)
-        elif part in SCENARIOS:
-            print(f"{part}: {text}", flush=True)
-    columns = ("right", "refused", "failed", "not run")
-    rows = ([part, *(f"{tally[part, c]:,}" for c in columns)] for part in options.parts or every)
-    print(f"\n{pages.table(['Part', *columns], rows)}\n\n{time.monotonic() - start:.0f} s")
-    return int(any(count for (_, outcome), count in tally.items() if outcome in columns[2:]))
+    summary, passed = run(plan, options.time_limit)
+    print(summary)
+    if options.page:
+        pages.fill(options.page, "stress", f"{pages.machine()}.\n\n{summary}")
+    return int(not passed)
 
 
 if __name__ == "__main__":

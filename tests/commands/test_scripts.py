@@ -47,10 +47,16 @@ def test_hangs_are_reported_and_restarts_are_bounded(monkeypatch):
 
 
 def test_each_seed_runs_once():
-    together, alone = stress.stages(["products", "threads", "calls"], 5, 100, 6)
+    alone, together = stress.stages(["products", "threads", "calls"], 5, 100, 6)
     seeds = [task[2] for queue in together for task in queue if task[1] == "products"]
     assert sorted(seeds) == [*range(5, 105)]
     assert [queue[0][1] for queue in alone] == ["calls"]
+
+
+def test_a_failure_is_reported_with_its_seed(capsys):
+    summary, passed = stress.run([[[(int, "products", 16)]]], 60)  # not a hexadecimal number
+    assert not passed and "| products | 0 | 0 | 1 | 0 |" in summary
+    assert "FAILED products --seed 16 --count 1 (cupy)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("family", stress.FAMILIES)
