@@ -29,6 +29,7 @@ class Dense:
     c: tuple = ()
     d: tuple = ()
     c_is: str = "own"  # or "d", "null"
+    centre: int = 0  # of the values
     alpha: float = 1
     beta: float = 0
     pointer_mode: int = 0
@@ -66,7 +67,7 @@ class Dense:
             algo = self._heuristic(device, desc, matrices, layouts)
         if not self.launch:
             return
-        a, b, c, d = (matrix.fill(device, random) for matrix in matrices)
+        a, b, c, d = (matrix.fill(device, random, centre=self.centre) for matrix in matrices)
         c = {"own": c, "d": d, "null": 0}[self.c_is]
         alpha, beta = self._alpha_beta(device, random)
         la, lb, lc, ld = layouts

@@ -115,9 +115,9 @@ class Device:
         return answer
 
 
-def integers(random, dtype, count, bound=2):
+def integers(random, dtype, count, bound=2, centre=0):
     """Small whole numbers, whose sums of products are exact in every type."""
-    values = random.randint(-bound, bound + 1, max(count, 1))
+    values = random.randint(-bound, bound + 1, max(count, 1)) + centre
     if DTYPE[dtype].kind == "c":
         return (values + 1j * random.randint(-bound, bound + 1, values.size)).astype(DTYPE[dtype])
     return values.astype(np.float32).astype(DTYPE[dtype])

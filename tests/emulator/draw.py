@@ -188,8 +188,8 @@ class Draw(random.Random):
             Storage(self.pick(COL, ROW), *(self.pick(0, 0, 1, 4, 32) for _ in range(3)))
             for _ in range(3)
         )
-        if dtype not in ("i8", "i32") and self.odd(0.1):
-            p.c = (self.pick(2, 3, 4),)
+        if self.odd(1 if dtype == "i8" else 0.1):
+            setattr(p, self.choice("acc"), (self.pick(2, 3, 4),))
         p.alpha, p.beta = self.pick(1, 1, 2, -1, 0.5), self.pick(0, 0, 1, -2)
         if not p.beta and self.random() < 0.6:
             p.b = None

@@ -7,7 +7,7 @@ import numpy as np
 SCRIPTS = """
 fill sync read
 begin fill capturing end read replay read
-begin fill end fill_other replay replay read
+begin fill end fill_other sync_other replay replay read
 begin sync capturing fill end capturing
 begin sync_all capturing end
 begin sync_other capturing end

@@ -1,6 +1,6 @@
 """Record a GPU's answers to the seeded problems, for test_replay.py.
 
-On a machine with an H100: cd tests && python -m emulator.record
+On a machine with an H100 or H200: cd tests && python -m emulator.record
 """
 
 import argparse
@@ -24,7 +24,7 @@ from emulator.transform import Transform
 from emulator.workers import answer_all
 from ltbind import lt, splt
 
-RECORD = Path(__file__).with_name("h100.jsonl")
+RECORD = Path(__file__).with_name("hopper.jsonl")
 KINDS = {kind.__name__: kind for kind in (Dense, Transform, Sparse, Prune, Driver)}
 COUNTS = {"dense": 600, "transform": 80, "sparse": 250, "prune": 50}
 # Here the library's heuristic and the emulator's both pick split-K, or a kernel for aligned data.
@@ -40,6 +40,12 @@ WORKSPACE_AND_ALIGNMENT = [
         ),
     )
 ]
+# Sums beyond 2**24, which show where int32 passes through float32, and beyond 2**31.
+LARGE_SUMS = [
+    kind(types="i8 i8 i32 i32", compute="i32", centre=120, k=8192, **fixed, **case)
+    for kind, fixed in ((Dense, {"scale": "i32", "ops": "TN"}), (Sparse, {}))
+    for case in ({}, {"alpha": 3, "beta": 1}, {"alpha": 100})
+]
 
 
 def problems(seed, scale):
@@ -47,7 +53,7 @@ def problems(seed, scale):
     drawn = []
     for kind, count in COUNTS.items():
         drawn += itertools.islice(filter(settled, iter(getattr(draw, kind), None)), count * scale)
-    return drawn + WORKSPACE_AND_ALIGNMENT + [Driver(script) for script in SCRIPTS]
+    return drawn + WORKSPACE_AND_ALIGNMENT + LARGE_SUMS + [Driver(script) for script in SCRIPTS]
 
 
 def describe(problem):

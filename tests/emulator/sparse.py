@@ -30,9 +30,9 @@ def assign(device, kind, struct, attribute, value, dtype="i4"):
     device.call(f"cusparseLt{kind}SetAttribute", device.splt, struct, attribute, data, data.nbytes)
 
 
-def patterned(random, matrix, along_rows):
+def patterned(random, matrix, centre, along_rows):
     """Values of which two in every four are zero, within each row or each column."""
-    values = integers(random, matrix.dtype, matrix.count)
+    values = integers(random, matrix.dtype, matrix.count, centre=centre)
     lines, length = (matrix.rows, matrix.cols)[:: 1 if along_rows else -1]
     steps = (matrix.ld, 1) if (matrix.storage.order == ROW) == along_rows else (1, matrix.ld)
     for batch in range(matrix.batch if matrix.stride else 1):
@@ -59,6 +59,7 @@ class Sparse:
     d: tuple = (COL,)
     alignment: int = 16
     c_is: str = "own"  # or "d", "null"
+    centre: int = 0  # of the values
     alpha: float = 1
     beta: float = 0
     vectors: str = ""  # "a" for alpha, "b" for beta
@@ -97,7 +98,7 @@ class Sparse:
         if self.late_bias:
             assign(device, "MatmulDesc", desc, 8, self._bias(device, random), "u8")
         side = "ab".index(self.structured)
-        addresses = [matrix.fill(device, random) for matrix in matrices]
+        addresses = [matrix.fill(device, random, centre=self.centre) for matrix in matrices]
         addresses[side] = self._compress(
             device, random, matrices[side], structs[side], plan, answer
         )
@@ -152,7 +153,7 @@ class Sparse:
     def _compress(self, device, random, matrix, struct, plan, answer):
         is_a = self.structured == "a"
         op = "NTC".index(self.ops[not is_a])
-        dense = device.put(patterned(random, matrix, along_rows=is_a == (op == 0)))
+        dense = device.put(patterned(random, matrix, self.centre, along_rows=is_a == (op == 0)))
         sizes = np.zeros(2, np.uint64)
         suffix, subject = ("", (plan,)) if self.by_plan else ("2", (struct, is_a, op))
         name = f"cusparseLtSpMMACompressedSize{suffix}"

@@ -44,8 +44,8 @@ class Matrix:
         """Of the address alone, in bytes."""
         return self.offset & -self.offset or 256
 
-    def fill(self, device, random, bound=2):
-        return device.put(integers(random, self.dtype, self.count, bound), self.offset)
+    def fill(self, device, random, bound=2, centre=0):
+        return device.put(integers(random, self.dtype, self.count, bound, centre), self.offset)
 
     def layout(self, device):
         """The matrix as a cuBLASLt layout."""

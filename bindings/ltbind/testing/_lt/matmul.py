@@ -12,7 +12,7 @@ from ltbind.testing._lt import algorithms, problem, rules
 from ltbind.testing._lt.algorithms import Algo
 from ltbind.testing._lt.descriptors import Preference
 from ltbind.testing._lt.library import EXECUTION_FAILED, INVALID_VALUE, NOT_SUPPORTED, Handle
-from ltbind.testing._lt.matrices import load, store
+from ltbind.testing._lt.matrices import load, scalar, store
 from ltbind.testing._lt.problem import Problem
 from ltbind.testing._memory import POISON, Array, MemoryFault, view
 from ltbind.testing._numbers import BF16, C64, F16, F32, I8, I32, STORAGE, narrow, widen
@@ -69,15 +69,12 @@ def _factors(p: Problem, alpha: int, beta: int) -> Callable[[], tuple[Array, Arr
     """Alpha and beta: read now from the host, or when the work runs from the device."""
     mode, dtype = p.desc.pointer_mode, p.desc.scale_type
 
-    def scalar(address: int) -> Array:
-        return widen(view(address, STORAGE[dtype], ()), dtype).copy()
-
     if mode == problem.HOST:
-        frozen = scalar(alpha), scalar(beta)
+        frozen = scalar(alpha, dtype), scalar(beta, dtype)
         return lambda: frozen
     if mode == problem.DEVICE:
-        return lambda: (scalar(alpha), scalar(beta))
-    host_beta = scalar(beta)
+        return lambda: (scalar(alpha, dtype), scalar(beta, dtype))
+    host_beta = scalar(beta, dtype)
     return lambda: (_per_row(p, alpha, dtype, p.desc.alpha_stride), host_beta)
 
 

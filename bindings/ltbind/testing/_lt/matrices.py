@@ -1,5 +1,7 @@
 """Reading and writing the memory that a layout describes."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ltbind.testing._gpu import NotEmulated, alignment, require
@@ -24,9 +26,17 @@ def require_plain(*layouts: Layout) -> None:
         require(layout.order in range(5), INVALID_VALUE, f"unknown order {layout.order}")
 
 
-def least_ld(layout: Layout) -> int:
+def whole_tiles(layout: Layout) -> Layout:
+    """A tiled layout with its rows and columns rounded up to whole tiles."""
     if tile := _TILE_ROWS.get(layout.order):
-        return 32 * tile * -(-layout.rows // tile)
+        rows, cols = layout.rows + -layout.rows % tile, layout.cols + -layout.cols % 32
+        return replace(layout, rows=rows, cols=cols)
+    return layout
+
+
+def least_ld(layout: Layout) -> int:
+    if layout.order in _TILE_ROWS:
+        return 32 * whole_tiles(layout).rows
     return layout.rows if layout.order == COL else layout.cols
 
 
@@ -54,6 +64,10 @@ def _stored(address: int, layout: Layout) -> tuple[Array, tuple[slice | Array, .
     places = col // 32 * layout.ld + within
     span = int(places.max(initial=-1)) + 1
     return view(address, dtype, (batch, span), (stride, 1)), (slice(None), places)
+
+
+def scalar(address: int, dtype: int) -> Array:
+    return widen(view(address, STORAGE[dtype], ()), dtype).copy()
 
 
 def load(address: int, layout: Layout, op: int = N) -> Array:

@@ -1,6 +1,6 @@
 """cublasLtMatrixTransform: C = alpha op(A) + beta op(B)."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,72 +9,89 @@ from ltbind.testing._gpu import Gpu, require
 from ltbind.testing._lt.descriptors import Layout, TransformDesc
 from ltbind.testing._lt.library import EXECUTION_FAILED, INVALID_VALUE, NOT_SUPPORTED, Handle
 from ltbind.testing._lt.matrices import (
-    COL4_4R2_8C,
     COL32,
+    COL32_2R_4R4,
+    ROW,
+    N,
     least_ld,
     load,
     require_plain,
+    scalar,
     shape_after,
     store,
+    whole_tiles,
 )
-from ltbind.testing._memory import Array, MemoryFault, view
-from ltbind.testing._numbers import BF16, C64, C128, F16, F32, F64, I8, I32, STORAGE, widen
+from ltbind.testing._memory import Array, MemoryFault
+from ltbind.testing._numbers import BF16, C64, C128, F16, F32, F64, I8, I32, STORAGE
 
 # Source, target and scale type.
 _TYPES = {
     *((t, t, t) for t in (F16, BF16, F32, F64, C64, C128, I32)),
     *((t, t, F32) for t in (F16, BF16, I8, I32)),
     *((*pair, F32) for t in (F16, BF16) for pair in ((t, F32), (F32, t))),
+    (I8, I8, I32),
 }
+_LAST_ORDER = {I8: COL32_2R_4R4, I32: COL32}
 
 
-def _check_kernel(scale_type: int, source: Layout, target: Layout) -> None:
-    known = (source.dtype, target.dtype, scale_type) in _TYPES
-    require(known, NOT_SUPPORTED, "no kernel has these types")
-    for layout in source, target:
-        last = {I8: COL4_4R2_8C}.get(layout.dtype, COL32)
-        require(layout.order <= last, NOT_SUPPORTED, "no kernel has this order for this type")
-        if layout.ld < least_ld(layout):
-            raise MemoryFault(
-                f"ld {layout.ld} makes lines overlap, which the library does not check"
-            )
+@dataclass
+class _Term:
+    factor_address: int
+    host_factor: Array | None
+    address: int
+    layout: Layout
+    op: int
+
+    def check(self, scale_type: int, target: Layout) -> None:
+        source = self.layout
+        require_plain(source)
+        matches = shape_after(source, self.op) == (target.rows, target.cols)
+        require(matches and source.batch == target.batch, INVALID_VALUE, "the shapes differ")
+        low, high = sorted((source.order, target.order))
+        narrows = (source.dtype, target.dtype) == (I32, I8) and high >= COL32
+        types = (I8 if narrows else source.dtype, target.dtype, scale_type)
+        require(types in _TYPES, NOT_SUPPORTED, "no kernel has these types")
+        known = low <= ROW and high <= _LAST_ORDER.get(target.dtype, ROW) and source.order <= COL32
+        require(known, NOT_SUPPORTED, "no kernel has these orders for this type")
+        if source.ld < least_ld(source) or target.ld < least_ld(target):
+            raise MemoryFault("a leading dimension makes lines overlap; the library does not check")
+
+    def is_integer_copy(self, target: Layout) -> bool:
+        orders = self.layout.order, target.order
+        straight = max(orders) <= ROW and (orders[0] == orders[1]) == (self.op == N)
+        straight &= self.layout.ld == target.ld
+        return target.dtype in (I8, I32) and straight and bool(self.host_factor == 1)
 
 
 def cublasLtMatrixTransform(gpu: Gpu, handle: int, desc_handle: int, *args: int) -> None:
-    alpha, a, a_layout, beta, b, b_layout, c, c_layout, stream = args
+    c, c_layout, stream = args[6:]
     gpu.get(Handle, handle)
-    desc, target = replace(gpu.get(TransformDesc, desc_handle)), replace(gpu.get(Layout, c_layout))
+    desc, target = gpu.get(TransformDesc, desc_handle), replace(gpu.get(Layout, c_layout))
+    scale_type = desc.scale_type
     require_plain(target)
     require(c, INVALID_VALUE, "C is null")
-    require(desc.scale_type in STORAGE, NOT_SUPPORTED, "unsupported scale type")
-
-    def factor(address: int) -> Array:
-        return widen(view(address, STORAGE[desc.scale_type], ()), desc.scale_type).copy()
-
+    require({scale_type, target.dtype} <= STORAGE.keys(), NOT_SUPPORTED, "unsupported types")
     terms = []
-    for name, weight, address, layout_handle, op in (
-        ("A", alpha, a, a_layout, desc.op_a),
-        ("B", beta, b, b_layout, desc.op_b),
-    ):
-        frozen = None if desc.pointer_mode or not weight else factor(weight)
-        if not weight or frozen == 0:
-            continue
-        layout = replace(gpu.get(Layout, layout_handle))
-        require_plain(layout)
-        matches = shape_after(layout, op) == (target.rows, target.cols)
-        require(matches and layout.batch == target.batch, INVALID_VALUE, f"{name} and C differ")
-        terms.append((weight, frozen, address, layout, op))
-
-    for *_, layout, _ in terms:
-        _check_kernel(desc.scale_type, layout, target)
+    for factor, address, layout, op in (*args[:3], desc.op_a), (*args[3:6], desc.op_b):
+        host_factor = scalar(factor, scale_type) if factor and not desc.pointer_mode else None
+        if factor and host_factor != 0:
+            terms.append(_Term(factor, host_factor, address, replace(gpu.get(Layout, layout)), op))
+            terms[-1].check(scale_type, target)
+    if len(terms) == 1 and terms[0].is_integer_copy(target):
+        target.batch = terms[0].layout.batch = 1  # the library copies the first and says nothing
 
     def work() -> None:
-        total = np.zeros((), np.int8)
-        for weight, frozen, address, layout, op in terms:
-            if value := factor(weight) if frozen is None else frozen:
-                total = total + value * load(address, layout, op)
+        total = np.zeros(
+            (target.batch, target.rows, target.cols), np.int32 if scale_type == I32 else np.float16
+        )
+        for term in terms:
+            factor = term.host_factor or scalar(term.factor_address, scale_type)
+            if factor:
+                total = total + factor * load(term.address, term.layout, term.op)
         if target.dtype in (I8, I32):  # truncated and wrapped, as by a C cast
             total = total.astype(np.int64).astype(STORAGE[target.dtype])
-        store(c, target, total)
+        padded = whole_tiles(target)
+        margins = (0, 0), (0, padded.rows - target.rows), (0, padded.cols - target.cols)
+        store(c, padded, np.pad(total, margins))
 
     submit_for_library(gpu, stream, work, 0, EXECUTION_FAILED)

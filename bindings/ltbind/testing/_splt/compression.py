@@ -45,8 +45,9 @@ class Structured:
         m = self.matrix
         lines, k = m.shape_after(self.transposed)
         itemsize, batch = STORAGE[m.dtype].itemsize, m.batch if m.batch_stride else 1
-        places = -(-lines // 64) * -(-k * itemsize // 64) * 512 // itemsize
-        return batch * (lines * k * itemsize // 2 + places), batch * places
+        places = -(-lines // 64) * -(-k * itemsize // 64) * (512 if itemsize == 1 else 256)
+        kept = lines * k * itemsize // 2
+        return batch * (kept + places * (2 if m.dtype == F32 else 1)), batch * places
 
     def packed(self, address: int) -> Array:
         m = self.matrix
@@ -84,8 +85,8 @@ def _check(gpu: Gpu, s: Structured, source: int, flag: int, stream: int) -> None
     submit_for_library(gpu, stream, work, 0, EXECUTION_FAILED)
 
 
-def _give_sizes(s: Structured, *outputs: int) -> None:
-    for out, size in zip(outputs, s.sizes(), strict=True):
+def _give_sizes(sizes: tuple[int, int], *outputs: int) -> None:
+    for out, size in zip(outputs, sizes, strict=True):
         give(out, "N", size)
 
 
@@ -119,13 +120,16 @@ def cusparseLtSpMMAPruneCheck2(gpu: Gpu, *args: int) -> None:
 
 
 def cusparseLtSpMMACompressedSize(gpu: Gpu, handle: int, plan: int, *args: int) -> None:
-    _give_sizes(Structured.of_product(gpu, handle, find(gpu, Plan, plan).desc(gpu)), *args)
+    _give_sizes(Structured.of_product(gpu, handle, find(gpu, Plan, plan).desc(gpu)).sizes(), *args)
 
 
-def cusparseLtSpMMACompressedSize2(gpu: Gpu, handle: int, matrix: int, *args: int) -> None:
-    _give_sizes(
-        Structured.alone(gpu, handle, matrix, 1, find(gpu, Matrix, matrix).transposed), *args
-    )
+def cusparseLtSpMMACompressedSize2(gpu: Gpu, handle: int, address: int, *args: int) -> None:
+    matrix = Structured.alone(gpu, handle, address, 1, 0).matrix
+    if matrix.transposed is None:  # room for one matrix, either way round, whatever the batch count
+        sizes = max(Structured(replace(matrix, batch=1), way).sizes() for way in (False, True))
+    else:
+        sizes = Structured(matrix, matrix.transposed).sizes()
+    _give_sizes(sizes, *args)
 
 
 def cusparseLtSpMMACompress(gpu: Gpu, handle: int, plan: int, *args: int) -> None:

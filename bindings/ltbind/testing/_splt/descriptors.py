@@ -42,7 +42,7 @@ class Matrix(Struct):
     dtype: int
     order: int
     structured: bool
-    transposed: bool = False  # whether k runs down its columns, as its last product had it
+    transposed: bool | None = None  # whether k runs down its columns, once a product has used it
     batch: int = attribute(0, "i", 1)
     batch_stride: int = attribute(1, "q")
 

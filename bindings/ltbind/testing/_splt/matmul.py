@@ -48,7 +48,7 @@ def cusparseLtMatmul(gpu: Gpu, handle: int, plan_address: int, *args: int) -> No
         else:
             left, right = widen(ma.stored(a, bool(desc.op_a)), ma.dtype), structured.expand(b)
         transposed: Array = right.astype("f8") @ left.astype("f8").swapaxes(1, 2)
-        return transposed.swapaxes(1, 2).astype("f4")
+        return transposed.swapaxes(1, 2).astype("f4").astype("f8")  # also for int8
 
     @np.errstate(all="ignore")
     def work() -> None:
@@ -57,6 +57,7 @@ def cusparseLtMatmul(gpu: Gpu, handle: int, plan_address: int, *args: int) -> No
         if desc.beta_vector or scalars[1]:
             factor = vector(beta) if desc.beta_vector else scalars[1]
             result = result + factor * widen(mc.stored(c), mc.dtype).astype("f4")
+        result = result.astype("f4")
         if desc.bias:
             bias_type = F32 if mc.dtype in (I8, I32) else mc.dtype
             result = result + vector(desc.bias, bias_type, desc.bias_stride)

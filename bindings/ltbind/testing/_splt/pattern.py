@@ -23,7 +23,9 @@ def holds(values: Array, group: int) -> bool:
 
 def _larger_half(values: Array, group: int) -> Array:
     sizes = np.abs(_groups(values, group).astype(np.float32))
-    return np.argsort(-sizes, kind="stable")[..., : group // 2]
+    if group == 2:  # a tie goes to the second of two, but to the first of four
+        return np.asarray(sizes[..., 1:] >= sizes[..., :1], np.intp)
+    return np.argsort(-sizes, kind="stable")[..., :2]
 
 
 def strip_mask(values: Array, group: int) -> Array:

@@ -1,0 +1,50 @@
+"""The emulator gives the answers that a real GPU gave."""
+
+import json
+
+import numpy as np
+import pytest
+
+from emulator import record
+from emulator.device import Device
+from ltbind import lt, splt
+from ltbind.testing import emulate
+
+HEADER, ROWS = record.load()
+# Of a sample's values: one rounding step of the type, and the GPU's approximate tanh.
+TOLERANCE = {"e5m2": (0.25, 4e-3), "e4m3": (0.125, 4e-3), "i8": (0, 1)}
+
+
+def agree(problem, ours, theirs):
+    def same(key):
+        if key not in ("d", "amax") or isinstance(theirs[key], str):
+            return ours[key] == theirs[key]
+        return np.allclose(
+            ours[key], theirs[key], *TOLERANCE.get(problem.types.split()[3], (8e-3, 4e-3))
+        )
+
+    return ours.keys() == theirs.keys() and all(map(same, theirs))
+
+
+def test_the_emulator_poses_as_the_recorded_libraries():
+    with emulate():
+        assert list(lt.library.version) == HEADER["cublasLt"]
+        assert list(splt.library.version) == HEADER["cusparseLt"]
+
+
+def test_the_record_holds_the_seeded_problems_and_both_outcomes():
+    recorded = [json.loads(line)[0] for line in record.RECORD.read_text().splitlines()[1:]]
+    seeded = record.problems(HEADER["seed"], 1)
+    assert [json.dumps(record.describe(p)) for p in seeded] == [json.dumps(row) for row in recorded]
+    assert len(ROWS) >= 600
+    assert 0.25 < sum("refused" in answer for _, answer in ROWS) / len(ROWS) < 0.45
+
+
+@pytest.mark.parametrize("kind", record.KINDS)
+def test_every_answer_agrees(kind):
+    rows = [row for row in ROWS if type(row[0]).__name__ == kind]
+    with emulate():
+        device = Device()
+        answers = [(problem, device.answer(problem), theirs) for problem, theirs in rows]
+    assert answers
+    assert [answer for answer in answers if not agree(*answer)] == []
