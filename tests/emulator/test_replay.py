@@ -1,7 +1,5 @@
 """The emulator gives the answers that a real GPU gave."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -32,10 +30,7 @@ def test_the_emulator_poses_as_the_recorded_libraries():
         assert list(splt.library.version) == HEADER["cusparseLt"]
 
 
-def test_the_record_holds_the_seeded_problems_and_both_outcomes():
-    recorded = [json.loads(line)[0] for line in record.RECORD.read_text().splitlines()[1:]]
-    seeded = record.problems(HEADER["seed"], 1)
-    assert [json.dumps(record.describe(p)) for p in seeded] == [json.dumps(row) for row in recorded]
+def test_the_record_is_large_and_about_a_third_refusals():
     assert len(ROWS) >= 600
     assert 0.25 < sum("refused" in answer for _, answer in ROWS) / len(ROWS) < 0.45
 

@@ -48,8 +48,7 @@ class _Term:
         matches = shape_after(source, self.op) == (target.rows, target.cols)
         require(matches and source.batch == target.batch, INVALID_VALUE, "the shapes differ")
         low, high = sorted((source.order, target.order))
-        narrows = (source.dtype, target.dtype) == (I32, I8) and high >= COL32
-        types = (I8 if narrows else source.dtype, target.dtype, scale_type)
+        types = (source.dtype, target.dtype, scale_type)
         require(types in _TYPES, NOT_SUPPORTED, "no kernel has these types")
         known = low <= ROW and high <= _LAST_ORDER.get(target.dtype, ROW) and source.order <= COL32
         require(known, NOT_SUPPORTED, "no kernel has these orders for this type")
