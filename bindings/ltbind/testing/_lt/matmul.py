@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -53,7 +54,8 @@ def _check_pointers(p: Problem, a: int, b: int, c: int, d: int) -> None:
     if not p.d.rows or not p.d.cols:
         raise NotEmulated("an empty D makes some of the real kernels fail. Skip the call.")
     require(d and (not p.k or (a and b)), INVALID_VALUE, "A, B or D is null")
-    require(c != d or p.c == p.d, INVALID_VALUE, "C is D, but their layouts differ")
+    alike = p.c == replace(p.d, batch_stride=(p.d if p.d.batch > 1 else p.c).batch_stride)
+    require(c != d or alike, INVALID_VALUE, "C is D, but their layouts differ")
     if p.desc.epilogue & problem.BIAS:
         require(p.desc.bias, INVALID_VALUE, "the bias is null")
         if p.d.dtype == I8 and p.desc.bias % 16:
@@ -68,7 +70,6 @@ def _per_row(p: Problem, address: int, dtype: int, batch_stride: int) -> Array:
 def _factors(p: Problem, alpha: int, beta: int) -> Callable[[], tuple[Array, Array]]:
     """Alpha and beta: read now from the host, or when the work runs from the device."""
     mode, dtype = p.desc.pointer_mode, p.desc.scale_type
-
     if mode == problem.HOST:
         frozen = scalar(alpha, dtype), scalar(beta, dtype)
         return lambda: frozen
@@ -106,16 +107,13 @@ def _product(p: Problem, algo: Algo, a_address: int, b_address: int) -> Array:
     a, b = _scaled(a, desc.a_scale, desc.a_mode), _scaled(b, desc.b_scale, desc.b_mode)
     accumulator = np.int64 if desc.scale_type == I32 else STORAGE[desc.scale_type]
     edges = np.linspace(0, p.k, algo.splits + 1).astype(int)
+    rounds_parts = algo.reduction != algorithms.COMPUTE_TYPE and p.d.dtype in (F16, BF16)
     parts = []
     for low, high in itertools.pairwise(edges):
         # Transposed, so that the result lies in memory as a column-major D does.
         part = (b[..., low:high] @ a[..., low:high].swapaxes(1, 2)).swapaxes(1, 2)
         part = part.astype(accumulator)
-        if (
-            algo.splits > 1
-            and algo.reduction != algorithms.COMPUTE_TYPE
-            and p.d.dtype in (F16, BF16)
-        ):
+        if algo.splits > 1 and rounds_parts:
             part = widen(narrow(part, p.d.dtype), p.d.dtype)
         parts.append(part)
     total: Array = sum(parts[1:], parts[0])

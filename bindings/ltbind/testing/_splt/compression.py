@@ -67,9 +67,8 @@ def _prune(gpu: Gpu, s: Structured, source: int, target: int, method: int, strea
 
     def work() -> None:
         stored = s.stored(source)
-        mask = (pattern.strip_mask if method else pattern.tile_mask)(
-            widen(stored, s.matrix.dtype), s.group
-        )
+        choose = pattern.strip_mask if method else pattern.tile_mask
+        mask = choose(widen(stored, s.matrix.dtype), s.group)
         s.stored(target)[...] = np.where(mask, stored, 0)
 
     submit_for_library(gpu, stream, work, 0, EXECUTION_FAILED)
