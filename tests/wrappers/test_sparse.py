@@ -112,11 +112,12 @@ def test_scales_bias_and_activation(gpu, random, dtype, modes):
         assert_close(gpu.get(result), product(*values, bias=bias, **options), dtype)
 
 
-def test_int8_is_exact_past_float32(gpu):
-    x, w = np.full((16, 8192), 127, I8), pruned(np.full((32, 8192), 127, I8))
+@pytest.mark.parametrize(("k", "alpha"), [(8192, 1), (4100, -3), (2048, 1), (2048, 7)])
+def test_int8_is_exact_past_float32(gpu, k, alpha):
+    x, w = np.full((16, k), 127, I8), pruned(np.full((32, k), 127, I8))
     x[:, :4] = [1, 0, 1, 0]
-    result = ltbind.matmul(gpu.put(x), sparse.compress(gpu.put(w)).T, tune=False)
-    assert_close(gpu.get(result), product(x, w.T))
+    result = ltbind.matmul(gpu.put(x), sparse.compress(gpu.put(w)).T, alpha=alpha, tune=False)
+    assert_close(gpu.get(result), product(x, w.T, alpha=alpha))
 
 
 @pytest.mark.parametrize("x_shape", [(5, 32), (3, 5, 32), (2, 1, 5, 32)], ids=str)
@@ -154,9 +155,11 @@ def test_plans_and_searches_are_kept(emulated, random, monkeypatch, tmp_path):
         ltbind.matmul(draw(random, (8, 64), F16), compressed.T, tune=False)
     assert emulated.emulation.calls["cusparseLtMatmulPlanInit"] == 1
     layer = ltbind.Linear(compressed)
-    for m in range(33, 65):
+    layer(draw(random, (64, 64), F16))
+    timings = emulated.emulation.calls["cuEventElapsedTime"]
+    for m in range(33, 64):
         layer(draw(random, (m, 64), F16))
-    assert emulated.emulation.calls["cusparseLtMatmulSearch"] == 1
+    assert emulated.emulation.calls["cuEventElapsedTime"] == timings > 0
 
 
 def test_unpruned_weight_is_refused_by_place(gpu, random):

@@ -18,6 +18,7 @@ FIELDS = (
 _REFUSALS = (7, 8, 15)  # invalid value, architecture mismatch, not supported
 _NO_REDUCTION, _IN_COMPUTE_TYPE = 0, 2  # the other schemes round partial sums to the result's type
 _REFERENCE_ROWS = 4096
+_SHORTER_K = (1024, 4096)
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
 
 
@@ -48,14 +49,19 @@ class Algorithms:
         if p.batch_invariant:
             # One family's kernels add along k in one order, whatever their tile. The family is
             # the one for many rows, since few rows may be offered other kinds of kernel.
-            reference = self._for(p.with_rows(_REFERENCE_ROWS))
+            many = p.with_rows(_REFERENCE_ROWS)
+            reference = (a for like in (many, *_shorter(many)) for a in self._for(like))
             self._family = next((a.get("id") for a in reference if _is_unsplit(a)), -1)
         self.offered = [a for a in _heuristic(descriptors) if self._allows(a)]
-        if _must_not_split(descriptors):  # a long k with few rows is offered split kernels only
-            shorter = (p._replace(k=min(p.k, k)) for k in (4096, 1024))
-            for like in (*shorter, p.with_rows(128), p.with_rows(_REFERENCE_ROWS)):
-                if not self.offered:
-                    self.offered = [*filter(None, (self._checked(a.algo) for a in self._for(like)))]
+        if _must_not_split(p) and ((p.m < 128 and _shorter(p)) or not self.offered):
+            # For a long k the heuristic counts on splitting it. What else it offers is a poor fit.
+            many = p.with_rows(_REFERENCE_ROWS)
+            likes = (*_shorter(p), p.with_rows(128), many, *_shorter(many))
+            self.offered[:0] = next(filter(None, map(self._borrowed, likes)), [])
+        if _is_tiny(descriptors) and self.offered and p.a.alignment > 8:
+            # The kernels for less alignment build no tensor maps, which saves the host 3 us.
+            older = self._borrowed(p._replace(a=p.a._replace(alignment=8)))
+            self.offered[:0] = [a for a in older if _is_unsplit(a)][:1]
         if not self.offered:
             raise NoAlgorithm(p)
 
@@ -81,10 +87,8 @@ class Algorithms:
 
     def _variations(self, best: Callable[[], Algorithm]) -> Iterator[Config]:
         p = self._problem
-        for rows in (2 * p.m, max(p.m // 2, 1), 4 * p.m):
-            yield from (algorithm.config for algorithm in self._for(p.with_rows(rows)))
-        for algorithm in self._for(p._replace(k=min(p.k, 1024))):  # tiles that need no split
-            yield algorithm.config
+        for like in (*map(p.with_rows, (2 * p.m, max(p.m // 2, 1), 4 * p.m)), *_shorter(p)):
+            yield from (algorithm.config for algorithm in self._for(like))
         capability = lt.MatmulAlgoCapAttribute
         for _ in range(2):
             for splits in (1, *_SPLITS):
@@ -105,6 +109,10 @@ class Algorithms:
 
     def _for(self, problem: Problem) -> list[Algorithm]:
         return _heuristic(Descriptors(self._descriptors.device, problem))
+
+    def _borrowed(self, like: Problem) -> list[Algorithm]:
+        """Those algorithms for another problem that are right for this one."""
+        return [*filter(None, (self._checked(a.algo) for a in self._for(like)))]
 
     def _built(self, config: Config) -> Algorithm | None:
         p = self._problem
@@ -144,9 +152,13 @@ class Algorithms:
             return False
         if self._family is not None and algorithm.get("id") != self._family:
             return False
-        if _must_not_split(self._descriptors):
+        if _must_not_split(p):
             return _is_unsplit(algorithm)
         return algorithm.get("reduction_scheme") in (_NO_REDUCTION, _IN_COMPUTE_TYPE)
+
+
+def _shorter(p: Problem) -> list[Problem]:
+    return [p._replace(k=k) for k in _SHORTER_K if k < p.k]
 
 
 def _alignments(p: Problem) -> dict[str, int]:
@@ -160,17 +172,29 @@ def _is_unsplit(algorithm: Algorithm) -> bool:
     return algorithm.get("splitk_num") in (0, 1) and not algorithm.get("reduction_scheme")
 
 
-def _must_not_split(descriptors: Descriptors) -> bool:
-    """Split-K changes the order of the sums, and can leave amax at 0."""
+def _must_not_split(p: Problem) -> bool:
+    """Split-K changes the order of the sums, and can leave amax at 0. On unaligned 16-bit
+    matrices it also rounds the sums before it adds the bias.
+    """
+    tidy = min(_alignments(p).values()) == 16 and not (p.n % 8 or p.k % 8)
+    tidy = tidy and all(alignment == 16 for _, alignment in p.pointers)
+    rounds_early = bool(p.bias) and p.d.dtype.size == 2 and not tidy
+    return p.batch_invariant or rounds_early or any(name == "amax" for name, _ in p.pointers)
+
+
+def _is_tiny(descriptors: Descriptors) -> bool:
+    """On Hopper, whether the launch takes longer than any kernel, and no epilogue is at stake."""
     p = descriptors.problem
-    return p.batch_invariant or any(name == "amax" for name, _ in p.pointers)
+    small = p.k <= 256 and p.batch * p.m * p.n * p.k <= 1 << 21
+    plain = p.a.dtype.size == 2 and not (p.has_c or p.activation == "gelu" or p.batch_invariant)
+    return small and plain and descriptors.device.capability == (9, 0)
 
 
 def _heuristic(descriptors: Descriptors) -> list[Algorithm]:
     d, p = descriptors, descriptors.problem
     values = {
         "MAX_WORKSPACE_BYTES": p.workspace_limit,
-        "REDUCTION_SCHEME_MASK": _NO_REDUCTION if _must_not_split(d) else _IN_COMPUTE_TYPE,
+        "REDUCTION_SCHEME_MASK": _NO_REDUCTION if _must_not_split(p) else _IN_COMPUTE_TYPE,
         **_alignments(p),
     }
     preference = lt.matmul_preference_create()

@@ -1,7 +1,7 @@
 """What cuBLASLt can do by itself. Where these tables miss a case, the library's refusal decides."""
 
 from ltbind._dense.pieces import BATCH_LIMIT, is_huge
-from ltbind._product.layout import Needs
+from ltbind._product.layout import Needs, matrix_of
 from ltbind._product.product import Product
 from ltbind._product.rules import ROW_BIAS, SCALED_C, Platform, Rule, first
 from ltbind._runtime.dtypes import BF16, E4M3, E5M2, F16, F32, F64, FP8, I8, I32, DType
@@ -12,6 +12,14 @@ _SIZE_LIMIT = (1 << 31) - 128  # sizes are padded, and kernels count in 32 bits
 
 def has_fine_scales(p: Product, on: Platform) -> bool:
     return p.dtype in FP8 and on.capability == HOPPER and on.version >= (12, 9)
+
+
+def is_tidy(p: Product) -> bool:
+    """Whether the library will see 16-byte alignment throughout, which its newest kernels need."""
+    views = [view for view in (p.a.values, p.b.values, p.d, p.c) if view]
+    aligned = all((matrix := matrix_of(view)) and matrix.alignment == 16 for view in views)
+    whole = not (p.n % 8 or p.k % 8 or (p.bias and p.bias.alignment < 16))
+    return needs(p) is not ANY or (aligned and whole)
 
 
 def result_dtypes(p: Product) -> tuple[DType, ...]:
@@ -112,6 +120,16 @@ FINISH = (
         lambda p, _: p.bias and not bias_dtype(p).holds(p.bias.dtype),
         "cuBLASLt would round a {p.bias.dtype} bias before adding it to this product",
         "Pass the bias in the result's dtype (bfloat16 for FP8 operands, unless that is float16)",
+    ),
+    Rule(
+        lambda p, _: (
+            p.d.dtype.size == 2
+            and (p.options.activation == "gelu" or (p.bias and p.c))
+            and not is_tidy(p)
+        ),
+        "cuBLASLt's kernels for unaligned sizes and addresses round to {p.d.dtype} before GELU, "
+        "and between c and the bias (n={p.n}, k={p.k})",
+        "Make n and k multiples of 8, and align every array to 16 bytes",
     ),
     Rule(
         lambda p, _: p.options.activation == "gelu" and p.dtype is F64,

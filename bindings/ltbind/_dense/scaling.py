@@ -79,7 +79,7 @@ def _widened(builder: Builder, factor: Factor, dtype: DType) -> Factor:
     values, scale = factor.values, factor.scale
     if factor.mode not in BLOCK_MODES:
         wide = builder.scratch(dtype, values.shape)
-        elementwise.finish(builder, wide, elementwise.Finish(values))
+        elementwise.convert(builder, wide, values)
         return factor._replace(values=wide, room=(0, 0))
     assert scale
     # Padded to whole blocks, each block is two more axes, along which the scale is broadcast.

@@ -90,7 +90,7 @@ class Fitter:
             why = f"{self._needs.who} needs a {dtype} bias here, not {view.dtype}"
             builder.extra("convert bias", why, f"Pass a {dtype} bias")
             converted = builder.scratch(dtype, vector.shape)
-            elementwise.finish(builder, converted, elementwise.Finish(vector))
+            elementwise.convert(builder, converted, vector)
             vector = converted
         return self.dense("bias", vector, (self.n,), alignment)
 

@@ -88,6 +88,16 @@ class Builder:
             self.last_steps.pop()()
 
     @contextmanager
+    def only_if(self, needed: Callable[[Scalars], bool]) -> Iterator[None]:
+        """The steps that the block plans run for some values of alpha and beta only."""
+        start = len(self.steps)
+        yield
+        steps = self.steps[start:]
+        self.steps[start:] = [
+            lambda at, on, scalars: needed(scalars) and [step(at, on, scalars) for step in steps]
+        ]
+
+    @contextmanager
     def attempt(self) -> Iterator[None]:
         """If the block raises, forget what it planned."""
         lists: tuple[list[Any], ...] = (self.steps, self.last_steps, self.notes, self.added)

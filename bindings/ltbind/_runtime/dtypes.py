@@ -95,6 +95,8 @@ def parse(dtype: object, what: str) -> DType:
         return dtype
     if isinstance(dtype, str):
         name = dtype.strip().lower().rpartition(".")[2]
+        if name in ("fp8", "float8"):
+            raise TypeError(f"{what} is {dtype!r}, but there are two: say 'e4m3' or 'e5m2'")
         if name in _TYPED:
             return _TYPED[name]
         raise TypeError(

@@ -204,6 +204,14 @@ def finish(
         add(*walk)
 
 
+def convert(builder: Builder, target: View, source: View) -> None:
+    """Copy between views of one shape, rounding and saturating if their types differ."""
+    if target.dtype is source.dtype:
+        copy(builder, target, source)
+    else:
+        finish(builder, target, Finish(source))
+
+
 def _has_whole_runs(view: View, which: int, axes: list[_Axis]) -> bool:
     inner, *outer = axes
     alignment = alignment_of(view.alignment, *(a.strides[which] * view.dtype.size for a in outer))

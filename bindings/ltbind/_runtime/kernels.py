@@ -1,5 +1,6 @@
 """Our own kernels: compiled through CuPy at their first use, launched through the driver."""
 
+import ctypes
 import re
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,6 @@ Defines = dict[str, int | str]
 _PACKAGE = Path(__file__).parents[1]
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
-_modules: list[object] = []  # a graph may hold a kernel for as long as the process lives
 
 
 class Kernel:
@@ -86,5 +86,6 @@ def _load(device: Device, file: str, name: str, defines: Defines) -> int:
 
     module = Module()
     module.load(cubin)
-    _modules.append(module)
+    # Never unloaded: a graph may hold its kernel, and unloading at exit or after a fork fails.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
     return int(module.get_function(name).ptr)

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 from ltbind._runtime import context, elementwise, streams
 from ltbind._runtime.arrays.kind import Kind, Operand
 from ltbind._runtime.builder import Builder
+from ltbind._runtime.cache import Cache
 from ltbind._runtime.context import Device
 from ltbind._runtime.dtypes import DType
 from ltbind._runtime.program import Gap, Program
 from ltbind._runtime.views import Shape, View, alignment_of
 
 WRITTEN = ("out", "scales.amax")
+_PLACEMENTS = 8  # programs for one layout, which differ in alignment or overlap
 
 
 class Expected(NamedTuple):
@@ -51,6 +53,7 @@ class Layout:
                 _check_writable(name, self.operands[name], self.views[i])
                 self.gaps += _gaps(i, self.views)
         self.device = _shared_device(self.operands)
+        self.programs: Cache[Hashable, Program] = Cache(_PLACEMENTS)
 
     def placement(self, addresses: Sequence[int]) -> Hashable:
         """What the addresses add to a program's key. None: aligned, and no overlap."""
@@ -62,7 +65,7 @@ class Layout:
         )
         return (alignments, overlaps) if overlaps or min(alignments) < alignment_of() else None
 
-    def plan(self, arrays: Sequence[Any], addresses: Sequence[int], stream: int) -> Program:
+    def plan(self, addresses: Sequence[int], stream: int) -> Program:
         names, options = self.operation.names, self.operation.options
         views = {}
         for slot, (name, view) in enumerate(zip(names, self.views, strict=True)):
@@ -82,7 +85,7 @@ class Layout:
                     views[name] = _apply_signs(builder, name, operand)
             self.operation.planner(builder, options)
             builder.conclude()
-        return Program(builder, arrays, self.gaps)
+        return Program(builder, self.gaps)
 
 
 def output(

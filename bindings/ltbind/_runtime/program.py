@@ -1,6 +1,6 @@
 """A program: the steps of one operator for arrays of one description, ready to launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ltbind._errors import UnsupportedError
@@ -13,10 +13,10 @@ Gap = tuple[int, int, int, int]
 
 
 class Program:
-    def __init__(self, builder: Builder, arrays: Sequence[Any], gaps: Sequence[Gap]) -> None:
+    def __init__(self, builder: Builder, gaps: Sequence[Gap]) -> None:
         kind, device = builder.kind, builder.device
         self.kind, self.device, self.gaps = kind, device, gaps
-        self.matches, self.address = kind.matcher(arrays), kind.address
+        self.address = kind.address
         self.last_addresses: list[int] = []  # known to be aligned and not to overlap
         self.current_stream = kind.stream_reader(device)
         self.views, self.results = builder.views, builder.results
@@ -25,28 +25,10 @@ class Program:
         self.provisional = builder.provisional
         self.notes, self.added = builder.notes, builder.added
         self.enqueue = _in_order(builder.steps)  # needs the scratch address as the last one
-        self._holds_plans = builder.holds_plans
-        simple = not (self.scratch_size or self.waits or self._holds_plans or builder.reads_private)
-        self.launch: Step = self.enqueue if simple else self._launch_with_care
-
-    def _launch_with_care(self, addresses: list[int], stream: int, scalars: Scalars) -> None:
-        size = self.scratch_size
-        if stream and streams.is_capturing(stream):
-            self._join_capture(addresses)
-            memory = scratch.for_capture(self.kind, self.device, size) if size else None
-        else:
-            memory = scratch.on_stream(self.kind, self.device, stream, size) if size else None
-        if memory is None:
-            self.enqueue(addresses, stream, scalars)
-        else:
-            with memory.lock:
-                self.enqueue([*addresses, memory.address], stream, scalars)
-
-    def _join_capture(self, addresses: list[int]) -> None:
-        if self.waits:
-            raise UnsupportedError(f"a CUDA graph is being captured, but {self.waits}")
-        needed = [self if self._holds_plans else None, *map(self.device.private.get, addresses)]
-        self.device.captured.update((id(thing), thing) for thing in needed if thing is not None)
+        simple = not (
+            self.scratch_size or self.waits or builder.holds_plans or builder.reads_private
+        )
+        self.launch: Step = self.enqueue if simple else _with_care(builder, self.enqueue)
 
     def run(self, arrays: Sequence[Any], scalars: Scalars, stream: int) -> list[Any]:
         """Launch on arrays that were checked. Returns the new arrays."""
@@ -59,7 +41,30 @@ class Program:
         return "\n".join([*self.notes, *added, f"Scratch memory: {self.scratch_size:,} bytes."])
 
 
-def _in_order(steps: Sequence[Step]) -> Callable[[list[int], int, Scalars], object]:
+def _with_care(builder: Builder, enqueue: Step) -> Step:
+    """Adds the scratch memory, and the rules for a caller's graph capture."""
+    kind, device, size, waits = builder.kind, builder.device, builder.scratch_size, builder.waits
+    plans = enqueue if builder.holds_plans else None
+
+    def launch(addresses: list[int], stream: int, scalars: Scalars) -> None:
+        if stream and streams.is_capturing(stream):
+            if waits:
+                raise UnsupportedError(f"a CUDA graph is being captured, but {waits}")
+            needed = [plans, *map(device.private.get, addresses)]
+            device.captured.update((id(thing), thing) for thing in needed if thing is not None)
+            memory = scratch.for_capture(kind, device, size) if size else None
+        else:
+            memory = scratch.on_stream(kind, device, stream, size) if size else None
+        if memory is None:
+            enqueue(addresses, stream, scalars)
+        else:
+            with memory.lock:
+                enqueue([*addresses, memory.address], stream, scalars)
+
+    return launch
+
+
+def _in_order(steps: Sequence[Step]) -> Step:
     if len(steps) == 1:
         return steps[0]
 

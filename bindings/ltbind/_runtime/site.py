@@ -1,6 +1,6 @@
 """The path of every call: find the program for these arrays, and launch it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, reduce
 from operator import or_
@@ -11,13 +11,16 @@ from ltbind._errors import UnsupportedError
 from ltbind._runtime import context, streams
 from ltbind._runtime.arrays import kind_of
 from ltbind._runtime.arrays.foreign import RESIDENTS, Foreign, Resident
-from ltbind._runtime.arrays.kind import Kind
 from ltbind._runtime.planning import WRITTEN, Layout, Operation
 from ltbind._runtime.program import Program
 from ltbind._runtime.scalars import UNIT, Scalars
 from ltbind._runtime.views import FULL_ALIGNMENT
 
 _LOW_BITS = FULL_ALIGNMENT - 1
+_SHORTCUTS = 4  # for one pair of shapes
+
+# A test of a call's arrays, and their program if they are aligned and do not overlap.
+_Shortcut = tuple[Callable[..., bool], Program]
 
 
 class Site:
@@ -25,17 +28,17 @@ class Site:
 
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
-        self._last: Program | None = None  # for aligned arrays that do not overlap
-        self._kinds: dict[tuple[type, ...], Kind] = {}
+        self._last: _Shortcut | None = None
 
     def call(self, arrays: Sequence[Any], scalars: Scalars = UNIT, stream: Any = None) -> Any:
         """Check the arrays and launch. Returns `out`, the new array, or a tuple of several."""
-        program = self._last
-        if stream is not None:
+        shortcut = self._last
+        if shortcut is None or not shortcut[0](*arrays):
+            shortcut = self._recall(arrays)
+        if shortcut is None or not (program := shortcut[1]).device.thread.ready:
             return self._call_checked(arrays, scalars, stream)
-        if program is None or not program.matches(*arrays):
-            program = self._recall(arrays)
-        if program is None or not program.device.thread.ready:
+        current = program.current_stream()
+        if stream is not None and streams.parse(stream) != current:
             return self._call_checked(arrays, scalars, stream)
         addresses = [*map(program.address, arrays)]
         if addresses != program.last_addresses:
@@ -52,8 +55,8 @@ class Site:
             result = makers[0](arrays[0])
             addresses = [*addresses, program.address(result)]
         else:
-            return tuple(program.run(arrays, scalars, program.current_stream()))
-        program.launch(addresses, program.current_stream(), scalars)
+            return tuple(program.run(arrays, scalars, current))
+        program.launch(addresses, current, scalars)
         return result
 
     def keep(self, arrays: Sequence[Any]) -> Any:
@@ -101,31 +104,34 @@ class Site:
                 with kind.using(handle, device):
                     yield self._find(layout, arrays, handle), arrays, handle
 
-    def _recall(self, arrays: Sequence[Any]) -> Program | None:
-        """The cached program for aligned arrays like these."""
-        types = (*map(type, arrays),)
-        if (kind := self._kinds.get(types)) is None:
+    def _recall(self, arrays: Sequence[Any]) -> _Shortcut | None:
+        try:
+            shortcuts: Sequence[_Shortcut] = context.state.plans.get(self._hint(arrays), ())
+        except (AttributeError, TypeError, RuntimeError):  # no arrays, as the checks will say
             return None
-        key = (self, types, None, *map(kind.signature, arrays))
-        program: Program | None = context.state.plans.get(key)
-        if program is not None:
-            self._last = program
-        return program
+        for shortcut in shortcuts:
+            if shortcut[0](*arrays):
+                self._last = shortcut
+                return shortcut
+        return None
+
+    def _hint(self, arrays: Sequence[Any]) -> Hashable:
+        return self, arrays[0].shape, arrays[len(arrays) > 1].shape
 
     def _find(self, layout: Layout, arrays: Sequence[Any], stream: int) -> Program:
-        addresses = [*map(layout.kind.address, arrays)]
+        plans, kind = context.state.plans, layout.kind
+        addresses = [*map(kind.address, arrays)]
         placement = layout.placement(addresses)
-        types = (*map(type, arrays),)
-        key = (self, types, placement, *map(layout.kind.signature, arrays))
-        program: Program | None = context.state.plans.get(key)
+        program: Program | None = layout.programs.get(placement)
         if program is None:
-            program = layout.plan(arrays, addresses, stream)
+            program = layout.plan(addresses, stream)
             if program.provisional:
                 return program
-            program = context.state.plans.add(key, program)
-        assert program is not None
-        if placement is None and layout.kind is not RESIDENTS:  # those must pass their adapter
-            self._last, self._kinds[types] = program, layout.kind
+            program = layout.programs.add(placement, program)
+        # Residents get no shortcut, because each of their calls must pass its adapter.
+        if placement is None and kind is not RESIDENTS and not self._recall(arrays):
+            shortcuts = plans.add(self._hint(arrays), [])
+            shortcuts[:] = [(kind.matcher(arrays), program), *shortcuts[: _SHORTCUTS - 1]]
         return program
 
     def _call_checked(

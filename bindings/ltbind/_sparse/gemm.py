@@ -1,7 +1,6 @@
 """The step that calls `cusparseLtMatmul`, and the choice of its algorithm."""
 
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,7 +19,6 @@ from ltbind._runtime.views import View, dense_strides
 from ltbind._sparse.library import Owner, Weight
 
 _KINDS = "ppppppppppn"
-_FIELDS = ("config_id", "split_k", "split_k_mode", "split_k_buffers")
 
 
 class Arrays(NamedTuple):
@@ -53,9 +51,9 @@ class Problem(NamedTuple):
 
 
 class Gemm(Owner):
-    """A plan of the library. An empty `config` takes its default algorithm."""
+    """A plan of the library. Without `config_id` it takes the default algorithm."""
 
-    def __init__(self, device: Device, problem: Problem, config: Config) -> None:
+    def __init__(self, device: Device, problem: Problem, config_id: int | None = None) -> None:
         super().__init__(device)
         self.problem = p = problem
         self._bias, self._stream = 0, splt.ffi.new("uintptr_t *")
@@ -83,41 +81,26 @@ class Gemm(Owner):
             )
             if splt.library.has("cusparseLtMatmulAlgSelectionDestroy"):
                 self.own(self._selection, splt.matmul_alg_selection_destroy)
-            self.ids = self._get("config_max_id")
-            if not 0 <= config.get("config_id", 0) < self.ids or config.keys() - set(_FIELDS):
-                raise ValueError(f"{config} is none of the {self.ids} algorithms of this product")
-            for field, value in config.items():
-                if value != self._get(field):
-                    attribute = splt.MatmulAlgAttribute[field.upper()]
-                    splt.matmul_alg_set_attribute(handle, self._selection, attribute, value)
+            attribute, selection = splt.MatmulAlgAttribute, self._selection
+            self.ids = splt.matmul_alg_get_attribute(handle, selection, attribute.CONFIG_MAX_ID)
+            if config_id is not None:
+                if not 0 <= config_id < self.ids:
+                    raise ValueError(f"this product has {self.ids} algorithms, not {config_id}")
+                splt.matmul_alg_set_attribute(handle, selection, attribute.CONFIG_ID, config_id)
+            self.id = splt.matmul_alg_get_attribute(handle, selection, attribute.CONFIG_ID)
             plan = splt.matmul_plan_init(handle, self._desc, self._selection)
             self._plan = self.own(plan, splt.matmul_plan_destroy)
             self.workspace = splt.matmul_get_workspace(handle, plan)
 
     @staticmethod
-    def if_right(device: Device, problem: Problem, config: Config) -> "Gemm | None":
+    def if_right(device: Device, problem: Problem, config_id: int) -> "Gemm | None":
         with suppress(StatusError, ValueError):
-            gemm = Gemm(device, problem, config)
+            gemm = Gemm(device, problem, config_id)
             return gemm if gemm.workspace <= problem.workspace_limit else None
         return None
 
-    @property
-    def config(self) -> Config:
-        with self.lock:
-            return {field: self._get(field) for field in _FIELDS}
-
-    def _get(self, field: str) -> int:
-        attribute = splt.MatmulAlgAttribute[field.upper()]
-        return int(splt.matmul_alg_get_attribute(self.handle, self._selection, attribute))
-
-    def step(
-        self,
-        arrays: Arrays,
-        workspace: View,
-        applies: Applies = BOTH,
-        name: str = "cusparseLtMatmul",
-    ) -> Step:
-        matmul, lock = native.by_address(splt.library, name, _KINDS), self.lock
+    def step(self, arrays: Arrays, workspace: View, applies: Applies = BOTH) -> Step:
+        matmul, lock = native.by_address(splt.library, "cusparseLtMatmul", _KINDS), self.lock
         a, b, d, c, bias, scale = arrays
         (a_slot, a_at), (b_slot, b_at), (c_slot, c_at), (d_slot, d_at), (w_slot, w_at) = (
             (view.slot, view.offset) for view in (a, b, c or d, d, workspace)
@@ -142,18 +125,18 @@ class Gemm(Owner):
                 cell[0] = stream
                 if status := matmul(*arguments):
                     pointers = native.as_pointers(splt.library, _KINDS, arguments)
-                    cusparselt_api._calls.check(name, status, pointers)
+                    cusparselt_api._calls.check("cusparseLtMatmul", status, pointers)
 
         return launch
 
 
 def _default(device: Device, problem: Problem) -> Gemm:
     """The library's default algorithm, or else the first one within the workspace limit."""
-    default = Gemm(device, problem, {})
+    default = Gemm(device, problem)
     if default.workspace <= problem.workspace_limit:
         return default
     for config_id in range(default.ids):
-        if gemm := Gemm.if_right(device, problem, {"config_id": config_id}):
+        if gemm := Gemm.if_right(device, problem, config_id):
             return gemm
     raise UnsupportedError(
         f"cuSPARSELt has no algorithm for this product within workspace_limit="
@@ -162,14 +145,13 @@ def _default(device: Device, problem: Problem) -> Gemm:
 
 
 def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) -> Config:
-    """Race the default, the winner of the library's own search, and then every algorithm."""
+    """Race every algorithm. The library's own search checks no result and keeps the cache warm."""
     p, device, deadline = problem, builder.device, time.monotonic() + budget_s
 
     def array(dtype: DType, *shape: int) -> View:
         return View(dtype, shape, dense_strides(shape))
 
     weight, default = Weight(device, p.b, p.n, p.k), _default(device, p)
-    searcher = Gemm(device, p, {})  # the library's search changes the plan that it is given
     like = Arrays(
         *(array(p.a, p.m, p.a_ld), array(U8, weight.size), result := array(p.d, p.m, p.d_ld)),
         result if has_c else None,
@@ -177,24 +159,16 @@ def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) ->
         array(F32, p.n) if p.scaled else None,
     )
     extra = {"sparse": array(p.b, p.n, p.k), "buffer": array(U8, weight.buffer_size + 1)}
-    bench = tuner.Bench(builder, like._asdict() | extra, max(p.workspace_limit, searcher.workspace))
+    bench = tuner.Bench(builder, like._asdict() | extra, p.workspace_limit)
     sparse, packed, buffer = map(bench.address, ("sparse", "b", "buffer"))
     bench.prepare = lambda: weight.compress(sparse, packed, buffer, bench.stream)
     arrays, workspace = Arrays._make(map(bench.views.get, Arrays._fields)), bench.views["workspace"]
     race = tuner.Race[Gemm](bench, lambda gemm: gemm.step(arrays, workspace))
 
-    def candidates() -> Iterator[Gemm | None]:
-        yield default
-        with suppress(StatusError):
-            search = searcher.step(arrays, workspace, name="cusparseLtMatmulSearch")
-            search(bench.addresses[0], bench.stream, UNIT)
-            yield Gemm.if_right(device, p, searcher.config)
-        for config_id in range(default.ids):
-            if time.monotonic() < deadline:
-                yield Gemm.if_right(device, p, {"config_id": config_id})
-
-    race.enter(filter(None, candidates()))
-    return race.winner(default).config
+    others = (i for i in range(default.ids) if i != default.id and time.monotonic() < deadline)
+    race.enter([default])
+    race.enter(filter(None, (Gemm.if_right(device, p, i) for i in others)))
+    return {"config_id": race.winner(default).id}
 
 
 def add_gemm(
@@ -216,7 +190,7 @@ def add_gemm(
         like = problem._replace(m=tuner.bucket(m), a_ld=k, d_ld=n)
         gemm = tuner.remembered(
             *(builder, library, str(like)),
-            lambda config: Gemm.if_right(device, problem, config),
+            lambda config: Gemm.if_right(device, problem, config.get("config_id", -1)),
             lambda: _search(builder, like, bool(c), options.budget_s),
         )
         searched = gemm is not None
@@ -227,9 +201,8 @@ def add_gemm(
     workspace = builder.workspace(gemm.workspace)
     for arrays in calls:
         builder.add(gemm.step(arrays, workspace, applies))
-    config = " ".join(f"{field}={value}" for field, value in gemm.config.items())
     builder.notes.append(
         f"cuSPARSELt {dotted(splt.library.version)}: batch={len(calls)} {problem}\n"
-        f"Algorithm ({'searched' if searched else 'default'}): {config}, "
+        f"Algorithm ({'searched' if searched else 'default'}): config_id={gemm.id}, "
         f"workspace {gemm.workspace:,} bytes."
     )

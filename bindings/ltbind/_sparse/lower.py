@@ -9,8 +9,8 @@ from ltbind._product.product import Product, flatten, shares_b
 from ltbind._product.rules import Platform, first, refuse
 from ltbind._runtime import elementwise
 from ltbind._runtime.builder import Builder
-from ltbind._runtime.dtypes import F32
-from ltbind._runtime.scalars import BOTH, NEITHER
+from ltbind._runtime.dtypes import F32, I32
+from ltbind._runtime.scalars import BOTH, NEITHER, Applies
 from ltbind._runtime.views import View
 from ltbind._sparse import library, rules
 from ltbind._sparse.gemm import Arrays, add_gemm
@@ -42,12 +42,14 @@ def _route(builder: Builder, p: Product, finish: tuple[str, str] | None) -> None
     multiple = library.sparse_multiple(p.dtype)
     multiples = (library.dense_multiple(p.dtype), multiple, multiple)
     fit = Fitter(builder, p, Needs("cuSPARSELt", multiples, library.ALIGNMENT, (True, True)))
-    a, b_dtype = fit.a(), p.b.values.dtype
+    a = fit.a()
     if finish:
         sums = fit.sums(rules.sums_dtype(p))
         early = sums.dtype.size == 2  # apply alpha before the sums are rounded
-        calls = _calls(p, Arrays(a, p.b.values, sums))
-        add_gemm(builder, calls, b_dtype, p.options._replace(activation=None), (early, False))
+        if p.d.dtype is I32 and p.k > rules.EXACT_K:
+            _add_in_parts(builder, p, a, sums)
+        else:
+            _add_sums(builder, p, a, sums, (early, False))
         p.finish(builder, sums, applies=(not early, True))
         return
     d, c = fit.d(), p.c and fit.c(p.c)
@@ -59,7 +61,27 @@ def _route(builder: Builder, p: Product, finish: tuple[str, str] | None) -> None
     bias = p.bias and fit.bias(p.bias, rules.bias_dtype(p), library.ALIGNMENT)
     scale = _column_scale(builder, p, fit.n) if p.is_scaled else None
     calls = _calls(p, Arrays(a, p.b.values, d, c, bias, scale))
-    add_gemm(builder, calls, b_dtype, p.options, NEITHER if scale else BOTH)
+    exact = d.dtype is I32
+    add_gemm(builder, calls, p.dtype, p.options, NEITHER if scale or exact else BOTH)
+    if exact:  # the library would apply alpha in float32
+        with builder.only_if(lambda scalars: scalars[0] != 1):
+            elementwise.finish(builder, d, elementwise.Finish(d), applies=(True, False))
+
+
+def _add_sums(builder: Builder, p: Product, a: View, sums: View, applies: Applies) -> None:
+    calls = _calls(p, Arrays(a, p.b.values, sums))
+    add_gemm(builder, calls, p.dtype, p.options._replace(activation=None), applies)
+
+
+def _add_in_parts(builder: Builder, p: Product, a: View, sums: View) -> None:
+    """A compressed weight cannot be cut, so each pass sees `a` with all but one part zeroed."""
+    masked, part = builder.scratch(a.dtype, a.shape), builder.scratch(I32, sums.shape)
+    for start in range(0, p.k, rules.EXACT_K):
+        elementwise.fill(builder, masked)
+        length = min(rules.EXACT_K, p.k - start)
+        elementwise.copy(builder, masked.narrow(2, start, length), a.narrow(2, start, length))
+        _add_sums(builder, p, masked, part, NEITHER)
+        elementwise.finish(builder, sums, elementwise.Finish(part, bias=sums if start else None))
 
 
 def _column_scale(builder: Builder, p: Product, n: int) -> View:

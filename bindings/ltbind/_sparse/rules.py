@@ -5,6 +5,9 @@ from ltbind._product.rules import ROW_BIAS, SCALED_C, Rule
 from ltbind._runtime.dtypes import BF16, F16, F32, FP8, I8, I32, DType
 from ltbind._sparse.library import SIZE_LIMIT
 
+# The library passes integer sums through float32. Half of this many products of int8 fit in it.
+EXACT_K = 2048
+
 
 def result_dtypes(p: Product) -> tuple[DType, ...]:
     if p.dtype is I8:
@@ -97,6 +100,11 @@ FINISH = (
         lambda p, _: p.d.dtype is I32 and (p.c or p.bias or p.options.activation),
         "cuSPARSELt's epilogue for int32 results works in float32, which is not exact",
         "Drop c, the bias and the activation",
+    ),
+    Rule(
+        lambda p, _: p.d.dtype is I32 and p.k > EXACT_K,
+        "cuSPARSELt rounds int32 sums past 2^24, so k={p.k} is added up in parts of 2048",
+        "Choose a floating-point out_dtype, which takes one pass",
     ),
     ROW_BIAS,
     Rule(

@@ -7,7 +7,7 @@ import numpy as np
 from ltbind import _cuda
 from ltbind._runtime import elementwise, memory, planning
 from ltbind._runtime.builder import Builder
-from ltbind._runtime.dtypes import I32, U8, DType
+from ltbind._runtime.dtypes import F16, I8, I32, U8, DType
 from ltbind._runtime.scalars import Scalars
 from ltbind._runtime.scratch import ALIGNMENT
 from ltbind._runtime.views import Shape, View, round_up
@@ -44,11 +44,15 @@ def _each(view: View, addresses: list[int]) -> list[int]:
 
 def plan_prune(builder: Builder, method: str) -> None:
     given = builder.views["weight"]
-    source, calls = _matrices(builder)
     target = result = planning.output(builder, given.dtype, given.shape)
-    if result.shape != (shape := padded_shape(given.dtype, given.shape)):
-        target = padded = builder.scratch(given.dtype, shape)
-        builder.afterwards(lambda: elementwise.copy(builder, result, padded.corner(result.shape)))
+    if given.dtype is I8:  # the library takes -128 for the smallest magnitude
+        builder.views["weight"] = wide = builder.scratch(F16, given.shape)
+        elementwise.convert(builder, wide, given)
+    source, calls = _matrices(builder)
+    if (shape := padded_shape(source.dtype, given.shape)) != given.shape or given.dtype is I8:
+        target = builder.scratch(source.dtype, shape)
+        kept = target.corner(given.shape)
+        builder.afterwards(lambda: elementwise.convert(builder, result, kept))
     target = target.regroup(source.shape)
 
     def prune(addresses: list[int], stream: int, _: Scalars) -> None:

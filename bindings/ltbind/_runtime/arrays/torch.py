@@ -72,7 +72,9 @@ class Torch(Kind):
         )
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        return _guard(arrays) if _guards_work() else super().matcher(arrays)
+        if _guards_work() and (guard := _guard(arrays))(*arrays):  # it refuses one tensor twice
+            return guard
+        return super().matcher(arrays)
 
     def maker(self, result: Result, device: Device) -> Callable[[Any], Any]:
         shape, strides = result.shape, dense_strides(result.shape, result.order)
