@@ -45,10 +45,8 @@ def prune_and_multiply(device: Device, a: int, b: int, d: int) -> None:
     compressed, buffer = map(allocate, splt.sp_mma_compressed_size(handle, plan))
     splt.sp_mma_compress(handle, plan, a, compressed, buffer, STREAM)
 
-    # The search overwrites d and changes the plan, which may then need another workspace.
+    # This runs the default algorithm. In 0.8.0, splt.matmul_search can fault on float16.
     operands = (1.0, compressed, b, 0.0, d, d)  # alpha, A, B, beta, C and D
-    workspace = allocate(splt.matmul_get_workspace(handle, plan))
-    splt.matmul_search(handle, plan, *operands, workspace, [STREAM])
     workspace = allocate(splt.matmul_get_workspace(handle, plan))
     splt.matmul(handle, plan, *operands, workspace, [STREAM])
     device.download(held[0])  # waits for the stream, before its memory is released
