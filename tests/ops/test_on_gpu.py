@@ -40,7 +40,7 @@ def exact(torch, *arrays, **options):
 def test_every_hopper_tile(torch, monkeypatch, tile):
     monkeypatch.setattr(hopper, "choose", lambda *_: tile)
     images = 40 + hopper.TILES.index(tile)  # a shape of its own, so that no plan is reused
-    arrays = last(torch, images, 72, 23, 19), last(torch, 200, 72, 3, 2), integers(torch, 200)
+    arrays = last(torch, images, 80, 23, 19), last(torch, 200, 80, 3, 2), integers(torch, 200)
     plan = ltbind.Conv2dPlan(*arrays, padding=(1, 2), activation="relu")
     assert f"{tile.pixels} pixels by {tile.filters} filters" in plan.explain()
     assert torch.equal(plan(*arrays), exact(torch, *arrays, padding=(1, 2)).relu())

@@ -65,14 +65,14 @@ TILES = (
 
 
 def takes(device: Device, c: Convolution) -> bool:
-    """Whether the copy engine can walk this input, and the steps are at least half full."""
+    """Whether the copy engine can walk this input, and is fast on rows of this length."""
     g = c.geometry
     return (
         device.capability == (9, 0)
         and c.x.dtype.size == 2
         and c.x.size > 0
         and g.groups == 1
-        and g.channels >= 32
+        and (g.channels >= 128 or (g.channels >= 32 and g.channels % 16 == 0))
         and g.filters % 8 == 0
         and all(a.stride <= 8 and a.padding < 128 and a.reach < 128 for a in g.axes)
     )

@@ -29,7 +29,8 @@ extern "C" __global__ void __launch_bounds__(128) conv_depthwise(const Parameter
         const int across = column * g.stride_w - g.padding_w + s * g.dilation_w;
         const Element* in_column = x + (i64)across * g.groups;
         for (int r = 0; r < g.kernel_h; ++r) {
-            const auto w = *(const Vector<VECTOR>*)(p.weight + (i64)(r * g.kernel_w + s) * pitch + filter);
+            const i64 tap = r * g.kernel_w + s;
+            const auto w = *(const Vector<VECTOR>*)(p.weight + tap * pitch + filter);
             Vector<VECTOR> v[ROWS] = {};
             UNROLL for (int i = 0; i < ROWS; ++i) {
                 const u32 down = (row + i) * g.stride_h - g.padding_h + r * g.dilation_h;

@@ -85,7 +85,7 @@ DEVICE void accumulate(float (&sums)[PIXELS / 2], int steps, Ring& ring, int war
     if (first_of_warp) barrier_arrive(previous);
 }
 
-// With SPLIT > 1 a cluster shares one tile. Each block then finishes every SPLIT-th run of 16 pixels.
+// With SPLIT > 1 a cluster shares one tile. Each block finishes every SPLIT-th run of 16 pixels.
 DEVICE bool owns(int run) { return run % SPLIT == blockIdx.x % SPLIT; }
 
 DEVICE void add_partial_sums(float (&sums)[PIXELS / 2], u32 exchange) {

@@ -30,7 +30,8 @@ DEVICE u32 place(u32 row, u32 byte) { return row * ROW + (byte ^ (row / 2 % 4 * 
 DEVICE void copy_or_zero(char* to, const Element* from, bool valid) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
-                 ::"r"(shared_address(to)), "l"(from), "n"(PIECE), "r"(valid ? PIECE : 0) : "memory");
+                 ::"r"(shared_address(to)), "l"(from), "n"(PIECE), "r"(valid ? PIECE : 0)
+                 : "memory");
 #else
     *(Vector<VECTOR>*)to = valid ? *(const Vector<VECTOR>*)from : Vector<VECTOR>{};
 #endif
@@ -125,7 +126,8 @@ DEVICE void multiply(Sums& sums, const char* stage, int pixel_row, int filter_ro
     UNROLL for (int byte = 0; byte < ROW; byte += 32) {
         u32 a[DOWN][4], b[ACROSS / 2][4];
         UNROLL for (int i = 0; i < DOWN; ++i)
-            load_matrices(a[i], stage + place(pixel_row + 16 * i + lane % 16, byte + lane / 16 * 16));
+            load_matrices(a[i],
+                          stage + place(pixel_row + 16 * i + lane % 16, byte + lane / 16 * 16));
         UNROLL for (int j = 0; j < ACROSS / 2; ++j)
             load_matrices(b[j], stage + place(filter_row + 16 * j + lane / 16 * 8 + lane % 8,
                                               byte + lane / 8 % 2 * 16));
@@ -191,7 +193,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) conv_tiled(const P
     const int group = blockIdx.x / filter_tiles % g.groups;
     const int pixel = blockIdx.x / filter_tiles / g.groups * TILE_PIXELS;
     const int warp = threadIdx.x / 32;
-    const int pixel_row = warp / WARPS_ACROSS * DOWN * 16, filter_row = warp % WARPS_ACROSS * ACROSS * 8;
+    const int pixel_row = warp / WARPS_ACROSS * DOWN * 16;
+    const int filter_row = warp % WARPS_ACROSS * ACROSS * 8;
 
     __shared__ Source sources[TILE_PIXELS];
     if (threadIdx.x < TILE_PIXELS) sources[threadIdx.x] = source_of(p, pixel + threadIdx.x, group);
@@ -207,7 +210,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) conv_tiled(const P
         if (ahead < steps) loader.load(shared + (u32)ahead % STAGES * STAGE, sources, g);
         loader.commit();
         if (step >= 0)
-            multiply(sums, shared + (u32)step % STAGES * STAGE, pixel_row, TILE_PIXELS + filter_row);
+            multiply(sums, shared + (u32)step % STAGES * STAGE, pixel_row,
+                     TILE_PIXELS + filter_row);
     }
     wait_for_copies<0>();
 

@@ -64,7 +64,7 @@ DEVICE void store_box(u32 from, const TensorMap& map, int i, int j) {
 // Returns once this thread's stores have read their source.
 DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Narrows a warp's 16 x 16 block of sums and stores it transposed. Each lane gives one row's address.
+// Narrows a warp's 16 x 16 block of sums and stores it transposed. Each lane addresses one row.
 DEVICE void store_transposed(u32 to, const float* sums) {
     u32 pairs[4];
     UNROLL for (int i = 0; i < 4; ++i)
