@@ -13,6 +13,7 @@ from ltbind.testing._lt.matrices import (
     COL32_2R_4R4,
     ROW,
     N,
+    T,
     least_ld,
     load,
     require_plain,
@@ -55,11 +56,14 @@ class _Term:
         if source.ld < least_ld(source) or target.ld < least_ld(target):
             raise MemoryFault("a leading dimension makes lines overlap; the library does not check")
 
-    def is_integer_copy(self, target: Layout) -> bool:
-        orders = self.layout.order, target.order
+    def is_copy(self, target: Layout) -> bool:
+        source = self.layout
+        orders = source.order, target.order
         straight = max(orders) <= ROW and (orders[0] == orders[1]) == (self.op == N)
-        straight &= self.layout.ld == target.ld
-        return target.dtype in (I8, I32) and straight and bool(self.host_factor == 1)
+        alike = all(
+            getattr(source, x) == getattr(target, x) for x in ("dtype", "ld", "batch_stride")
+        )
+        return straight and alike and bool(self.host_factor == 1)
 
 
 def cublasLtMatrixTransform(gpu: Gpu, handle: int, desc_handle: int, *args: int) -> None:
@@ -76,8 +80,12 @@ def cublasLtMatrixTransform(gpu: Gpu, handle: int, desc_handle: int, *args: int)
         if factor and host_factor != 0:
             terms.append(_Term(factor, host_factor, address, replace(gpu.get(Layout, layout)), op))
             terms[-1].check(scale_type, target)
-    if len(terms) == 1 and terms[0].is_integer_copy(target):
-        target.batch = terms[0].layout.batch = 1  # the library copies the first and says nothing
+    has_b = bool(args[4])
+    require(not has_b or target.order <= ROW, NOT_SUPPORTED, "no kernel takes a B with a tiled C")
+    if not has_b and terms and terms[0].is_copy(target):
+        # The library then copies the bytes of the first matrix, and says nothing.
+        target.batch = terms[0].layout.batch = 1
+        terms[0].op = min(terms[0].op, T)
 
     def work() -> None:
         total = np.zeros(
