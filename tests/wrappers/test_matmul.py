@@ -148,6 +148,12 @@ def test_float32_is_not_tf32_unless_asked(gpu):
     np.testing.assert_array_equal(run(gpu, a, b, precision="tf32"), np.ones_like(a))
 
 
+def test_batched_tf32_with_c_and_out_aligned_differently(gpu, random):
+    a, b, c = (random.integers(-9, 9, (2, 64, 64)).astype("f4") for _ in range(3))
+    out = np.empty((2, 64, 65), "f4")[..., :64]
+    assert_close(run(gpu, a, b, c=c, out=out, precision="tf32"), product(a, b, c=c))
+
+
 @pytest.mark.parametrize("tune", [False, True])
 @pytest.mark.parametrize("limit", [0, 1 << 20, 32 << 20])
 def test_partial_sums_are_not_rounded(gpu, random, limit, tune):
@@ -180,6 +186,8 @@ def test_transform(gpu, random, dtype):
         assert_close(gpu.get(result), 2 * wide(a) - 0.5 * wide(b))
         strides = result.stride() if gpu.kind == "torch" else result.strides
         assert (strides[1] < strides[2]) == (order == "F")
+    out = gpu.poisoned(a.shape, dtype)
+    np.testing.assert_array_equal(gpu.get(ltbind.transform(gpu.put(a), out=out)), a)
     square = gpu.put(values := random.integers(-9, 9, (6, 6)).astype(dtype))
     assert_close(gpu.get(ltbind.transform(square, square.T)), wide(values + values.T))
     if np.dtype(dtype).kind != "c":

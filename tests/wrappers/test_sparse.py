@@ -138,6 +138,42 @@ def test_weight_on_the_left(gpu, random):
         assert_close(gpu.get(result), product(w, x, **more), E4M3)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype", "activation"),
+    [
+        (F16, F16, None),
+        (F16, F16, "relu"),
+        (BF16, BF16, "relu"),
+        (I8, F16, "relu"),
+        (I8, BF16, None),
+    ]
+    + [(I8, np.dtype("i4"), None)]
+    + [
+        (dtype, *rest)
+        for dtype in (E4M3, E5M2)
+        for rest in ((F16, "relu"), (BF16, None), (BF16, "gelu"), (np.dtype("f4"), None))
+    ],
+    ids=str,
+)
+def test_every_algorithm_of_a_search_is_sound(
+    gpu, random, monkeypatch, dtype, out_dtype, activation
+):
+    monkeypatch.setattr("ltbind._product.options.BUDGET_S", 600)  # ends when all were tried
+    w, x = (random.integers(-2, 3, shape).astype(dtype) for shape in ((96, 160), (16, 160)))
+    bias = draw(random, 96, out_dtype) if activation else None
+    scales = ltbind.ScaleSet(gpu.put(np.float32(1))) if (dtype, out_dtype) == (I8, BF16) else None
+    result = ltbind.matmul(
+        gpu.put(x),
+        sparse.compress(gpu.put(pruned(w))).T,
+        bias=gpu.put(bias),
+        scales=scales,
+        activation=activation,
+        out_dtype=out_dtype,
+        tune=True,
+    )
+    assert_close(gpu.get(result), product(x, pruned(w).T, bias=bias, activation=activation), dtype)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_searched_algorithm_serves_its_bucket(gpu, random, dtype):
     w, compressed = weight(gpu, random, (256, 512), dtype)

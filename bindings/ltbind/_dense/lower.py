@@ -6,7 +6,7 @@ from ltbind._dense.algorithms import NoAlgorithm
 from ltbind._dense.gemm import add_gemm
 from ltbind._dense.problem import Arrays
 from ltbind._errors import UnsupportedError
-from ltbind._product.layout import Fitter, Needs
+from ltbind._product.layout import Fitter, Needs, matrix_of
 from ltbind._product.product import Product, flatten, shares_b
 from ltbind._product.rules import Platform, first, refuse
 from ltbind._runtime import elementwise
@@ -62,7 +62,10 @@ def _route(builder: Builder, p: Product, needs: Needs, finish: tuple[str, str] |
     if not finish:
         bias = p.bias and fit.bias(p.bias, rules.bias_dtype(p), needs.alignment)
         scale_d = scaling.single(fit, "scales.d", p.scale_d)
-        arrays = Arrays(a, b, fit.d(), c, bias, scale_a, scale_b, scale_d, p.amax)
+        d = fit.d()
+        if c and p.options.tf32 and matrix_of(c) != matrix_of(d) and p.batch > 1:
+            c = fit.c_as_d(c, d, "cuBLASLt's batched TF32 kernels can fault if c lies otherwise")
+        arrays = Arrays(a, b, d, c, bias, scale_a, scale_b, scale_d, p.amax)
         add_gemm(builder, arrays, p.options, modes, rules.c_dtype(p), BOTH)
         return
     sums = fit.sums(p.accumulator)

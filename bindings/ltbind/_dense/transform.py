@@ -99,7 +99,7 @@ class _Transform(Owner):
         self._views, self._scalar = views, dtype if dtype is F64 or dtype.parts == 2 else F32
         self._layouts = [self.layout(matrix, rows, columns, batch) for matrix in matrices]
         a, b = (int(matrix.row_major != matrices[2].row_major) for matrix in matrices[:2])
-        self._both, self._add_b = self._descriptor(a, b), self._descriptor(b, 0)
+        self._both, self._a, self._b = (self._descriptor(*ops) for ops in ((a, b), (a, 0), (b, 0)))
 
     def _descriptor(self, *transposes: int) -> Any:
         desc = lt.matrix_transform_desc_create(self._scalar.code)
@@ -116,6 +116,7 @@ class _Transform(Owner):
         if beta and a != b:
             lt.matrix_transform(handle, self._both, alpha, a, of_a, beta, b, of_b, d, of_d, stream)
             return
-        lt.matrix_transform(handle, self._both, alpha, a, of_a, 0, 0, of_b, d, of_d, stream)
+        # With a null B, the library would copy only the first matrix of a batch.
+        lt.matrix_transform(handle, self._a, alpha, a, of_a, 0, d, of_d, d, of_d, stream)
         if beta:  # the library refuses one address for both inputs
-            lt.matrix_transform(handle, self._add_b, beta, b, of_b, 1, d, of_d, d, of_d, stream)
+            lt.matrix_transform(handle, self._b, beta, b, of_b, 1, d, of_d, d, of_d, stream)

@@ -78,6 +78,11 @@ class Fitter:
         builder.afterwards(lambda: elementwise.copy(builder, d, temporary.corner(d.shape)))
         return temporary
 
+    def c_as_d(self, c: View, d: View, why: str) -> View:
+        self._builder.extra("copy c into the result", why, "Lay c out as out is")
+        elementwise.copy(self._builder, d, c)
+        return d
+
     def sums(self, dtype: DType) -> View:
         """A temporary in the result's place."""
         return self._builder.scratch(dtype, (self._product.batch, self.m, self.n))

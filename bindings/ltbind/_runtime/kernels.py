@@ -1,6 +1,5 @@
 """Our own kernels: compiled through CuPy at their first use, launched through the driver."""
 
-import ctypes
 import re
 from functools import cache
 from pathlib import Path
@@ -82,10 +81,7 @@ def compile_cubin(file: str, capability: tuple[int, int], *defines: tuple[str, i
 
 def _load(device: Device, file: str, name: str, defines: Defines) -> int:
     cubin = compile_cubin(file, device.capability, *defines.items())
-    from cupy.cuda import Module
+    from cupy.cuda import driver
 
-    module = Module()
-    module.load(cubin)
-    # Never unloaded: a graph may hold its kernel, and unloading at exit or after a fork fails.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
-    return int(module.get_function(name).ptr)
+    # The module is never unloaded, because a graph may hold its kernel.
+    return int(driver.moduleGetFunction(driver.moduleLoadData(cubin), name))

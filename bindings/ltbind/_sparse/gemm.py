@@ -16,7 +16,7 @@ from ltbind._runtime.dtypes import F32, I8, U8, DType
 from ltbind._runtime.scalars import BOTH, UNIT, Applies, Scalars, in_c
 from ltbind._runtime.tuner import Config
 from ltbind._runtime.views import View, dense_strides
-from ltbind._sparse.library import Owner, Weight
+from ltbind._sparse.library import Owner, Weight, sound_algorithms
 
 _KINDS = "ppppppppppn"
 
@@ -83,6 +83,7 @@ class Gemm(Owner):
                 self.own(self._selection, splt.matmul_alg_selection_destroy)
             attribute, selection = splt.MatmulAlgAttribute, self._selection
             self.ids = splt.matmul_alg_get_attribute(handle, selection, attribute.CONFIG_MAX_ID)
+            self.ids = min(self.ids, sound_algorithms(device, p.a))
             if config_id is not None:
                 if not 0 <= config_id < self.ids:
                     raise ValueError(f"this product has {self.ids} algorithms, not {config_id}")
@@ -145,7 +146,7 @@ def _default(device: Device, problem: Problem) -> Gemm:
 
 
 def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) -> Config:
-    """Race every algorithm. The library's own search checks no result and keeps the cache warm."""
+    """Race every algorithm. The library's own search checks no result, and runs unsound ones."""
     p, device, deadline = problem, builder.device, time.monotonic() + budget_s
 
     def array(dtype: DType, *shape: int) -> View:

@@ -54,10 +54,7 @@ def _route(builder: Builder, p: Product, finish: tuple[str, str] | None) -> None
         return
     d, c = fit.d(), p.c and fit.c(p.c)
     if c and c.strides[1] != d.strides[1]:
-        why = "cuSPARSELt needs one leading dimension for c and the result"
-        builder.extra("copy c into the result", why, "Give c the strides of out")
-        elementwise.copy(builder, d, c)
-        c = d
+        c = fit.c_as_d(c, d, "cuSPARSELt needs one leading dimension for c and the result")
     bias = p.bias and fit.bias(p.bias, rules.bias_dtype(p), library.ALIGNMENT)
     scale = _column_scale(builder, p, fit.n) if p.is_scaled else None
     calls = _calls(p, Arrays(a, p.b.values, d, c, bias, scale))
