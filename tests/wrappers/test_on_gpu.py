@@ -161,8 +161,16 @@ def test_operands_past_two_to_the_31_elements(torch, dtype):
     a = torch.zeros(rows, 4096, dtype=dtype, device="cuda")
     a[:, -2] = torch.arange(rows, device="cuda") % 101
     b = torch.ones(16, 4096, dtype=dtype, device="cuda")
-    for x, w in ((a, b), (a[:, 1:], b[:, 1:]), (a[:, ::2], b[:, ::2]), (a[:: 1 << 18], b)):
+    for x, w in (
+        (a, b),
+        (a[:, 1:], b[:, 1:]),
+        (a[:, ::2], b[:, ::2]),
+        (a[:: 1 << 18], b),
+        (a[::2047], b),
+    ):
         assert (ltbind.matmul(x, w.T) == x[:, -1 if x.shape[1] == 2048 else -2, None]).all()
+    far = a[: 1 << 19].view(4, -1, 4096)[:, :16]
+    assert (ltbind.matmul(far, b.T.repeat(4, 1, 1)) == far[..., -2, None]).all()
     result = ltbind.matmul(a[:, -16:], torch.ones(4096, 16, dtype=dtype, device="cuda").T)
     assert (result.amin(1) == a[:, -2]).all() and (result.amax(1) == a[:, -2]).all()
 

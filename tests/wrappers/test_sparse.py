@@ -190,6 +190,9 @@ def test_plans_and_searches_are_kept(emulated, random, monkeypatch, tmp_path):
     for _ in range(100):
         ltbind.matmul(draw(random, (8, 64), F16), compressed.T, tune=False)
     assert emulated.emulation.calls["cusparseLtMatmulPlanInit"] == 1
+    for m in range(1025, 1153, 2):
+        ltbind.matmul(np.ones((m, 64), F16), compressed.T, tune=False)
+    assert emulated.emulation.calls["cusparseLtMatmulPlanInit"] == 2
     layer = ltbind.Linear(compressed)
     layer(draw(random, (64, 64), F16))
     timings = emulated.emulation.calls["cuEventElapsedTime"]

@@ -7,7 +7,7 @@ from ltbind._product.rules import ROW_BIAS, SCALED_C, Platform, Rule, first
 from ltbind._runtime.dtypes import BF16, E4M3, E5M2, F16, F32, F64, FP8, I8, I32, DType
 
 HOPPER = (9, 0)
-_SIZE_LIMIT = (1 << 31) - 128  # sizes are padded, and kernels count in 32 bits
+_SIZE_LIMIT = (1 << 31) - 4096  # sizes are padded, and kernels count in 32 bits
 
 
 def has_fine_scales(p: Product, on: Platform) -> bool:
@@ -140,8 +140,8 @@ FINISH = (
 
 REFUSED = (
     Rule(
-        lambda p, _: max(p.m, p.n, p.k) > _SIZE_LIMIT,
-        "cuBLASLt takes m, n and k below 2^31, and they are {p.m}, {p.n} and {p.k}",
+        lambda p, _: max(p.m, p.n, p.k) * max(p.dtype.size, p.d.dtype.size, 4) > _SIZE_LIMIT,
+        "a row or column must stay below 2^31 bytes, and m, n and k are {p.m}, {p.n} and {p.k}",
         "Split the product",
     ),
     Rule(

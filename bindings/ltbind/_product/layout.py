@@ -8,6 +8,8 @@ from ltbind._runtime.builder import Builder
 from ltbind._runtime.dtypes import DType
 from ltbind._runtime.views import Shape, View, alignment_of, round_up
 
+_FARTHEST = 1 << 24  # bytes between rows with gaps; kernels step through a tile in 32 bits
+
 
 class Matrix(NamedTuple):
     """How `[batch, rows, columns]` lies in memory, in a library's terms."""
@@ -26,14 +28,14 @@ class Matrix(NamedTuple):
 def matrix_of(view: View) -> Matrix | None:
     """None if no leading dimension describes it. The stride of a size-1 axis means nothing."""
     (batch, rows, columns), (batch_stride, row_stride, column_stride) = view.shape, view.strides
-    batch_stride *= batch > 1
+    batch_stride, size = batch_stride * (batch > 1), view.dtype.size
     for row_major, lines, line_stride, length, step in (
         (True, rows, row_stride, columns, column_stride),
         (False, columns, column_stride, rows, row_stride),
     ):
         ld = line_stride if lines > 1 else length
-        if (step == 1 or length == 1) and length <= ld < 1 << 31 and batch_stride >= 0:
-            size = view.dtype.size
+        near = ld == length or length < ld < _FARTHEST // size
+        if (step == 1 or length == 1) and near and batch_stride >= 0:
             alignment = alignment_of(view.alignment, ld * size, batch_stride * size)
             return Matrix(view.dtype, row_major, ld, batch_stride, alignment)
     return None
@@ -149,7 +151,7 @@ class Fitter:
                 return why, f"Pad {axis} to {padded}"
         matrix, strides = matrix_of(view), view.strides
         if matrix is None:
-            why = f"{who} needs rows or columns that are contiguous and ascend"
+            why = f"{who} needs rows or columns that are contiguous, ascend and lie within 16 MiB"
             return f"{why}, and the strides are {strides}", "Pass a contiguous array"
         if contiguous and not matrix.row_major:
             why = f"{who} needs the axis {contiguous} contiguous, and its stride is {strides[2]}"

@@ -132,22 +132,18 @@ class Gemm(Owner):
 
 
 def _default(device: Device, problem: Problem) -> Gemm:
-    """The library's default algorithm, or else the first one within the workspace limit."""
     default = Gemm(device, problem)
     if default.workspace <= problem.workspace_limit:
         return default
-    for config_id in range(default.ids):
-        if gemm := Gemm.if_right(device, problem, config_id):
-            return gemm
     raise UnsupportedError(
-        f"cuSPARSELt has no algorithm for this product within workspace_limit="
-        f"{problem.workspace_limit}. Its default needs {default.workspace} bytes: allow that many."
+        f"cuSPARSELt needs a workspace of {default.workspace} bytes for this product, and "
+        f"workspace_limit is {problem.workspace_limit}. Allow that many."
     )
 
 
 def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) -> Config:
     """Race every algorithm. The library's own search checks no result, and runs unsound ones."""
-    p, device, deadline = problem, builder.device, time.monotonic() + budget_s
+    p, device = problem, builder.device
 
     def array(dtype: DType, *shape: int) -> View:
         return View(dtype, shape, dense_strides(shape))
@@ -166,9 +162,11 @@ def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) ->
     arrays, workspace = Arrays._make(map(bench.views.get, Arrays._fields)), bench.views["workspace"]
     race = tuner.Race[Gemm](bench, lambda gemm: gemm.step(arrays, workspace))
 
-    others = (i for i in range(default.ids) if i != default.id and time.monotonic() < deadline)
+    # Building the plans also loads the library's kernels, which the budget does not count.
+    others = [Gemm.if_right(device, p, i) for i in range(default.ids) if i != default.id]
+    deadline = time.monotonic() + budget_s
     race.enter([default])
-    race.enter(filter(None, (Gemm.if_right(device, p, i) for i in others)))
+    race.enter(gemm for gemm in others if gemm and time.monotonic() < deadline)
     return {"config_id": race.winner(default).id}
 
 

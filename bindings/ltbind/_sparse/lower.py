@@ -4,7 +4,7 @@ import numpy as np
 
 from ltbind import splt
 from ltbind._errors import StatusError, UnsupportedError
-from ltbind._product.layout import Fitter, Needs
+from ltbind._product.layout import Fitter
 from ltbind._product.product import Product, flatten, shares_b
 from ltbind._product.rules import Platform, first, refuse
 from ltbind._runtime import elementwise
@@ -39,9 +39,7 @@ def lower(builder: Builder, product: Product) -> None:
 def _route(builder: Builder, p: Product, finish: tuple[str, str] | None) -> None:
     if finish:
         builder.extra("apply the epilogue with a kernel", *finish)
-    multiple = library.sparse_multiple(p.dtype)
-    multiples = (library.dense_multiple(p.dtype), multiple, multiple)
-    fit = Fitter(builder, p, Needs("cuSPARSELt", multiples, library.ALIGNMENT, (True, True)))
+    fit = Fitter(builder, p, rules.needs(p))
     a = fit.a()
     if finish:
         sums = fit.sums(rules.sums_dtype(p))

@@ -1,9 +1,10 @@
 """What cuSPARSELt can do by itself. Where these tables miss a case, its refusal decides."""
 
+from ltbind._product.layout import Needs
 from ltbind._product.product import Product
 from ltbind._product.rules import ROW_BIAS, SCALED_C, Rule
 from ltbind._runtime.dtypes import BF16, F16, F32, FP8, I8, I32, DType
-from ltbind._sparse.library import SIZE_LIMIT
+from ltbind._sparse.library import ALIGNMENT, SIZE_LIMIT, dense_multiple, sparse_multiple
 
 # The library passes integer sums through float32. Half of this many products of int8 fit in it.
 EXACT_K = 2048
@@ -21,6 +22,15 @@ def sums_dtype(p: Product) -> DType:
 
 def bias_dtype(p: Product) -> DType:
     return F32 if p.d.dtype is I32 else p.d.dtype
+
+
+def needs(p: Product) -> Needs:
+    who, rows, others = "cuSPARSELt", dense_multiple(p.dtype), sparse_multiple(p.dtype)
+    coarse = 1 << max(p.m.bit_length() - 4, 0)
+    if p.m % rows and coarse > rows and not p.options.strict:
+        # The rows are copied anyway, and each new count would cost a plan of some milliseconds.
+        who, rows = "a plan of cuSPARSELt that nearby row counts share", coarse
+    return Needs(who, (rows, others, others), ALIGNMENT, (True, True))
 
 
 REFUSED = (
