@@ -5,7 +5,7 @@ import pytest
 
 from emulator.products import SparseProduct, whole_numbers
 from ltbind import _cuda, splt
-from ltbind._errors import StatusError, UnsupportedError
+from ltbind._errors import Error, StatusError, UnsupportedError
 
 pytestmark = pytest.mark.usefixtures("emulated_gpu")
 
@@ -52,3 +52,17 @@ def test_a_plan_needs_its_descriptors_alive():
     splt.raw.cusparseLtMatDescriptorDestroy(splt.ffi.cast("void *", int(product.b)))
     with pytest.raises(StatusError, match="INVALID_VALUE"):
         splt.matmul_get_workspace(product.handle, plan)
+
+
+def test_a_float16_search_faults_unless_the_plan_did_the_compressing():
+    product = SparseProduct(np.float16, splt.Order.COL)
+    handle, plan = product.handle, product.plan()
+    a, d = np.eye(32, dtype=np.float16), np.zeros((32, 32), np.float16)
+    packed, scratch = _cuda.mem_alloc(4096), _cuda.mem_alloc(4096)
+    operands = (1.0, packed, a.ctypes.data, 0.0, d.ctypes.data, d.ctypes.data, scratch, [])
+    splt.sp_mma_compress2(handle, product.a, 1, 0, a.ctypes.data, packed, scratch, 0)
+    with pytest.raises(Error, match="illegal instruction"):
+        splt.matmul_search(handle, plan, *operands)
+    splt.sp_mma_compress(handle, plan, a.ctypes.data, packed, scratch, 0)
+    splt.matmul_search(handle, plan, *operands)
+    np.testing.assert_array_equal(d, a)

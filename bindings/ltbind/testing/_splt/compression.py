@@ -133,6 +133,7 @@ def cusparseLtSpMMACompressedSize2(gpu: Gpu, handle: int, address: int, *args: i
 
 def cusparseLtSpMMACompress(gpu: Gpu, handle: int, plan: int, *args: int) -> None:
     _compress(gpu, Structured.of_product(gpu, handle, find(gpu, Plan, plan).desc(gpu)), *args)
+    find(gpu, Plan, plan).has_compressed = True
 
 
 def cusparseLtSpMMACompress2(gpu: Gpu, *args: int) -> None:

@@ -21,7 +21,9 @@ from ltbind.testing._splt.library import (
 
 COL, ROW = 1, 2
 COMPUTE_32I, COMPUTE_16F, COMPUTE_32F = range(3)
-CONFIGS = 20
+# Some float16 products have more configurations. The last of them, from FIRST_FRAGILE on, trap
+# unless the operand was compressed through the plan.
+_CONFIGS, FIRST_FRAGILE, _FLOAT16_CONFIGS = 20, 36, 52
 
 # A and B, C, D, compute type.
 _TYPES = {
@@ -101,7 +103,7 @@ class Matmul(Struct):
 class Selection(Struct):
     kind = "sparse_alg_selection"
     config: int = attribute(0, "i")
-    config_count: int = attribute(1, "i", CONFIGS, writable=False)
+    config_count: int = attribute(1, "i", _CONFIGS, writable=False)
     iterations: int = attribute(2, "i", 5)
     split_k: int = attribute(3, "i", -1)
     split_k_mode: int = attribute(4, "i", 1)
@@ -109,7 +111,7 @@ class Selection(Struct):
 
     def check(self, gpu: Gpu, name: str, value: float) -> None:
         allowed = {
-            "config": range(CONFIGS),
+            "config": range(self.config_count),
             "split_k": (-1, 1),
             "split_k_mode": (1, 2),
             "split_k_buffers": (0,),
@@ -152,9 +154,12 @@ def cusparseLtMatmulDescriptorInit(gpu: Gpu, handle: int, address: int, *args: i
 
 def cusparseLtMatmulAlgSelectionInit(gpu: Gpu, handle: int, out: int, desc: int, alg: int) -> None:
     find(gpu, Handle, handle)
-    find(gpu, Matmul, desc)
+    product = find(gpu, Matmul, desc)
     require(alg == 0, INVALID_VALUE)
-    place(gpu, out, Selection())
+    a, _, _, d = product.operands(gpu)
+    more = (a.dtype, product.compute, d.batch) == (F16, COMPUTE_32F, 1)
+    more &= a.structured == (d.order == COL)
+    place(gpu, out, Selection(config_count=_FLOAT16_CONFIGS if more else _CONFIGS))
 
 
 def _set(

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ltbind.testing._gpu import Gpu, NotEmulated
+from ltbind.testing._memory import MemoryFault
 from ltbind.testing._numbers import F32
-from ltbind.testing._splt.descriptors import Matmul, Selection
+from ltbind.testing._splt.descriptors import FIRST_FRAGILE, Matmul, Selection
 from ltbind.testing._splt.library import Handle, Struct, destroy, find, give, place
 
 
@@ -17,6 +18,7 @@ class Plan(Struct):
     desc_address: int
     selection_address: int
     biased: bool  # a bias may move after planning, but one that comes later is ignored
+    has_compressed: bool = False
 
     def desc(self, gpu: Gpu) -> Matmul:
         desc = find(gpu, Matmul, self.desc_address)
@@ -24,6 +26,13 @@ class Plan(Struct):
 
     def selection(self, gpu: Gpu) -> Selection:
         return find(gpu, Selection, self.selection_address)
+
+    def check_config(self, config: int) -> None:
+        if config >= FIRST_FRAGILE and not self.has_compressed:
+            raise MemoryFault(
+                f"configuration {config} ends a GPU's context with an illegal instruction, "
+                "unless the operand was compressed through this plan"
+            )
 
     def workspace(self, gpu: Gpu) -> int:
         """Never 0, and it changes with the configuration, so also in a search."""
