@@ -20,7 +20,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument(
         "--include-dir",
-        type=Path,
+        type=lambda text: Path(text).expanduser(),
         action="append",
         metavar="DIR",
         help="also bind the release whose headers are in DIR (repeatable)",
@@ -36,7 +36,7 @@ def main(argv: list[str] | None = None) -> int:
             build.update_facts(pins, refresh=options.refresh)
         files = build.generate(pins, build.pinned_facts(pins), local)
         changed = (build.drift if options.check else build.write)(files, options.output)
-    except GeneratorError as error:
+    except (GeneratorError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     for path in changed:

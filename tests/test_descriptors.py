@@ -160,6 +160,13 @@ def test_a_selection_is_released_where_the_library_cannot_destroy_one(gpu, monke
     assert (errors, gpu.live.total()) == ([], 1)
 
 
+def test_an_owner_survives_the_destruction_of_its_handle(gpu, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (errors := []).append)
+    with d.MatmulDesc() as desc:
+        lt.matmul_desc_destroy(desc.handle)
+    assert (errors, gpu.calls["cublasLtMatmulDescDestroy"]) == ([], 1)
+
+
 def test_a_float32_plan_that_would_hang_is_refused(gpu):
     with pytest.raises(ltbind.UnsupportedError, match="hangs"):
         sparse_chain(F32)

@@ -106,6 +106,15 @@ def test_the_command_without_the_libraries(tmp_path, option):
         assert "pip install" in done.stdout
 
 
+def test_a_reader_that_has_left_is_no_error():
+    read, write = os.pipe()
+    os.close(read)
+    command = [sys.executable, "-m", "ltbind", "probe"]
+    with open(write, "wb") as pipe:
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_the_real_library_describes_itself():
     report = ltbind.probe()["libraries"]["cublasLt"]
     if not report["found"]:

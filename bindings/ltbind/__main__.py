@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -30,7 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.error(str(error))
 
     report = probe()
-    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
+    text = json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report))
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # a reader such as `head` has left; the flush at exit must not fail
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     absent = [name for name, library in required.items() if not library.has(name)]
     for name in absent:
         print(f"ltbind: required but absent: {name}", file=sys.stderr)

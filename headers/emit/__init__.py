@@ -27,6 +27,6 @@ def emit(manifest: Manifest, models: Sequence[Model]) -> dict[str, str]:
                 manifest, model.library.header, enums, model.flags
             )
         files[f"{key}_ffi.py"] = ffi_module(model)
-        files[f"{key}_facts.py"] = facts_module(model)
+        files[f"{key}_facts.py"] = facts_module(manifest, model, shared)
         files[f"{key}_api.py"] = api_module(Scope(manifest, model), shared)
     return files

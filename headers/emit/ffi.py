@@ -25,25 +25,20 @@ def ffi_module(model: Model) -> str:
 def declarations(model: Model) -> str:
     """The model as C. An opaque struct has the largest size of any release.
 
-    An enum that only attribute values use is a plain int here: its members would be most of the
-    module, and the enum module has them.
+    An enum is a plain int here: its members would be most of the module, and the enum module has
+    them. The status and the manifest's `ffi_enums` keep theirs.
     """
     lines: dict[str, str] = {}
-    mentioned = set(model.library.enums) | {
-        base_type(model.resolve(c_type))
-        for function in model.functions.values()
-        for c_type in (function["returns"], *function["parameters"].values())
-    }
 
     def define(c_type: str) -> None:
         name = base_type(c_type)
         if name in lines:
             return
-        if name in model.enums and name not in mentioned:
-            lines[name] = f"typedef int {name};"
-        elif name in model.enums:
+        if name in (model.library.status, *model.library.ffi_enums):
             values = ", ".join(f"{item} = {value}" for item, value in model.enums[name].items())
             lines[name] = f"typedef enum {{ {values} }} {name};"
+        elif name in model.enums:
+            lines[name] = f"typedef int {name};"
         elif name in model.typedefs:
             define(model.typedefs[name])
             lines[name] = f"typedef {_declare(model.typedefs[name], name)};"

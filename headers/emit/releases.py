@@ -1,15 +1,20 @@
 """Emit `<key>_facts.py`: which release has what."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 
 from headers.emit.ffi import parameter_types
-from headers.emit.names import function_name
+from headers.emit.names import class_name, function_name, member_names
 from headers.emit.text import bracketed, module
-from headers.manifest import Version
+from headers.manifest import Manifest, Version
 from headers.model import Model
 
+_ALL = """\
+def _all(prefix: str, enum: type[Enum], first: Version, last: Version) -> dict[str, Span]:
+    return {prefix + name: (first, last) for name in enum.__members__}"""
 
-def facts_module(model: Model) -> str:
+
+def facts_module(manifest: Manifest, model: Model, shared: Collection[str]) -> str:
     def symbol(version: Version) -> str:
         return "_V" + "_".join(map(str, version))
 
@@ -32,24 +37,38 @@ def facts_module(model: Model) -> str:
         ]
         return bracketed(f'    "{name}": {{', entries, "}")
 
+    def spans(enum: str) -> Iterator[str]:
+        """All members with their commonest span, where they spell the C names; then the others."""
+        names, common = list(enums[enum]), None
+        members = member_names(manifest, enum, names)
+        prefix = names[0].removesuffix(members[0])
+        if enum not in shared and names == [prefix + member for member in members]:
+            [(common, _)] = Counter(map(model.span, names)).most_common(1)
+            first, last = map(symbol, common)
+            yield f'**_all("{prefix}", _enums.{class_name(manifest, enum)}, {first}, {last})'
+        for name in names:
+            if model.span(name) != common:
+                yield versions(f'    "{name}": ', model.span(name))
+
+    def exporters(name: str) -> str:
+        found = model.exported[name]
+        if found and found == model.releases[-len(found) :]:
+            start = len(model.releases) - len(found)
+            return f'"{name}": RELEASES' + f"[{start}:]" * bool(start)
+        return versions(f'    "{name}": ', found)
+
     inline = {name: f["calls"] for name, f in model.functions.items() if "calls" in f}
     wrapped = [name for name in model.functions if name not in inline.values()]
-    enumerators = [
-        enumerator
-        for name, values in {**model.enums, **model.flags}.items()
-        if name not in model.toolkit_enums
-        for enumerator in values
-    ]
+    enums = {**model.enums, **model.flags}
+    # An allow-list's releases are too few to date an enumerator.
+    dated = [] if model.library.functions else [e for e in enums if e not in model.toolkit_enums]
+    enumerators = [entry for name in dated for entry in spans(name)]
     blocks = [
-        "Version = tuple[int, int, int]",
+        "Version = tuple[int, int, int]\nSpan = tuple[Version, Version]",
         "\n".join(f"{symbol(version)} = {version}" for version in model.releases),
         versions("RELEASES: tuple[Version, ...] = ", model.releases),
         "# Every function declared for export, and the releases that do export it.\n"
-        + table(
-            "EXPORTS",
-            "tuple[Version, ...]",
-            (versions(f'    "{name}": ', found) for name, found in model.exported.items()),
-        ),
+        + table("EXPORTS", "tuple[Version, ...]", map(exporters, model.exported)),
         "# The type of a pointer to each of them.\n"
         + table("SIGNATURES", "str", map(signature, model.exported)),
         table("INLINE", "str", (f'"{name}": "{target}"' for name, target in inline.items())),
@@ -60,12 +79,13 @@ def facts_module(model: Model) -> str:
         ),
         "# Size and alignment by release.\n"
         + table("STRUCTS", "dict[Version, tuple[int, int]]", map(sizes, model.structs)),
-        "# First and last release.\n"
-        + table(
-            "ENUMERATORS",
-            "tuple[Version, Version]",
-            (versions(f'    "{name}": ', model.span(name)) for name in enumerators),
-        ),
+        "# First and last release. A later entry overrides an earlier one.\n"
+        + table("ENUMERATORS", "Span", enumerators),
     ]
+    head = "# ruff: noqa\n# fmt: off"
+    if any(entry.startswith("**") for entry in enumerators):
+        head += "\nfrom enum import Enum\n\n"
+        head += f"from ltbind._generated import {model.library.key}_enums as _enums"
+        blocks.insert(1, _ALL)
     summary = f"What each release of {model.library.header} has."
-    return module(summary, "# ruff: noqa\n# fmt: off", ["\n\n".join(blocks)])
+    return module(summary, head, ["\n\n".join(blocks)])

@@ -61,6 +61,7 @@ def example(face, parameter):
 
 @pytest.mark.parametrize(("face", "name", "c_name"), FUNCTIONS)
 def test_a_function_calls_its_c_function_with_the_declared_types(fake, face, name, c_name):
+    fake(_cuda)  # the prune checks zero their verdict through the driver
     library = fake(face)
     function = getattr(face, name)
     signature = inspect.signature(function)
@@ -71,10 +72,10 @@ def test_a_function_calls_its_c_function_with_the_declared_types(fake, face, nam
 
 def test_arguments_keep_the_c_order(fake):
     library = fake(lt)
-    lt.matmul(101, 102, 1.0, 3, 104, 5, 106, 0.0, 7, 108, 9, 110, None, 11, 12, 13)
+    lt.matmul(5001, 5002, 1.0, 3, 5004, 5, 5006, 0.0, 7, 5008, 9, 5010, None, 11, 12, 13)
     arguments = [int(lt.ffi.cast("uintptr_t", value)) for value in library.calls[-1][1]]
     del arguments[7], arguments[2]  # alpha and beta
-    assert arguments == [101, 102, 3, 104, 5, 106, 7, 108, 9, 110, 0, 11, 12, 13]
+    assert arguments == [5001, 5002, 3, 5004, 5, 5006, 7, 5008, 9, 5010, 0, 11, 12, 13]
 
 
 def test_outputs_are_returned(fake):

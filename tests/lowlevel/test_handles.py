@@ -62,6 +62,11 @@ def test_what_is_not_the_right_handle_is_refused(real):
         lt.matmul_desc_destroy(layout)
     with pytest.raises(ValueError, match="null pointer"):
         lt.matmul_desc_get_attribute(0, TRANSA)
+    for stray in (1, TRANSA):
+        with pytest.raises(ValueError, match="which is no address"):
+            lt.matmul_desc_get_attribute(stray, TRANSA)
+    with pytest.raises(ValueError, match=r"an open file or a FILE\* address, not 1"):
+        lt.logger_set_file(1)
     with pytest.raises(TypeError, match="create or init"):
         lt.MatmulDesc()
     with pytest.raises(TypeError, match="cannot be copied"):

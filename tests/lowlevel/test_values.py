@@ -75,7 +75,7 @@ def test_a_descriptor_holds_the_handle_in_its_attribute(real):
         (Desc.BIAS_POINTER, -1, OverflowError, "uint64_t"),
         (Desc.BIAS_POINTER, 2**64, OverflowError, "uint64_t"),
         (Desc.SM_COUNT_TARGET, 1.5, TypeError, "must be an integer, not float"),
-        (Desc.TRANSA, "T", TypeError, "not str"),
+        (Desc.TRANSA, "t", TypeError, "must be lt.Operation, not 't'. Did you mean lt.Operation.T"),
         (Desc.TRANSA, lt.Order.ROW, TypeError, r"must be lt\.Operation, not lt\.Order\.ROW"),
         (lt.MatrixLayoutAttribute.ROWS, 1, TypeError, "must be lt.MatmulDescAttribute"),
         (9999, 1, ValueError, "9999 is not a MatmulDescAttribute"),
@@ -158,7 +158,8 @@ def dense_scalars(fake):
             lt.ffi.cast("int32_t*", buffer)[0] = value
 
         library.answers["cublasLtMatmulDescGetAttribute"] = get
-        lt.matmul(1, 1, alpha, 0, 1, 0, 1, beta, 0, 1, 0, 1, None, None, 0, None)
+        h = ADDRESS
+        lt.matmul(h, h, alpha, 0, h, 0, h, beta, 0, h, 0, h, None, None, 0, None)
         return tuple(seen)
 
     return multiply
@@ -200,6 +201,17 @@ def test_sparse_alpha_is_a_float_or_a_device_vector(fake, alpha, borrowed):
     library.answers["cusparseLtMatmul"] = lambda *a: seen.extend(
         read_scalar(splt.ffi, pointer, "float") for pointer in (a[2], a[5])
     )
-    plan = splt.matmul_plan_init(1, splt.matmul_descriptor_init(1, 0, 0, 1, 1, 1, 1, 2), 1)
-    splt.matmul(1, int(plan) if borrowed else plan, alpha, 0, 0, 2, 0, 0, None, [])
-    assert seen == [alpha, 2.0]
+    h, beta = ADDRESS, 0 if alpha == ADDRESS else 2
+    plan = splt.matmul_plan_init(h, splt.matmul_descriptor_init(h, 0, 0, h, h, h, h, 2), h)
+    plan = int(plan) if borrowed else plan
+    splt.matmul(h, plan, alpha, 0, 0, beta, 0, 0, None, [])
+    assert seen == [alpha, beta]
+    if alpha == ADDRESS:
+        with pytest.raises(UnsupportedError, match="takes beta = 2 for 0"):
+            splt.matmul(h, plan, alpha, 0, 0, 2, 0, 0, None, [])
+
+
+def test_a_flag_may_be_numpy_s_bool(real):
+    desc = lt.matmul_desc_init()
+    lt.matmul_desc_set_attribute(desc, Desc.FAST_ACCUM, np.True_)
+    assert lt.matmul_desc_get_attribute(desc, Desc.FAST_ACCUM) == 1

@@ -143,7 +143,7 @@ __all__ = [
 ]
 
 raw = library.raw
-_calls = _m.LoggedCalls(library, Status)
+_calls = _m.DenseCalls(library, Status)
 
 
 class Handle(_m.Handle):

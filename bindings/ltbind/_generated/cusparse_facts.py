@@ -5,6 +5,7 @@
 # fmt: off
 
 Version = tuple[int, int, int]
+Span = tuple[Version, Version]
 
 _V11_7_5 = (11, 7, 5)
 _V12_6_3 = (12, 6, 3)
@@ -12,7 +13,7 @@ _V12_6_3 = (12, 6, 3)
 RELEASES: tuple[Version, ...] = (_V11_7_5, _V12_6_3)
 
 # Every function declared for export, and the releases that do export it.
-EXPORTS: dict[str, tuple[Version, ...]] = {    "cusparseGetErrorString": (_V11_7_5, _V12_6_3)}
+EXPORTS: dict[str, tuple[Version, ...]] = {"cusparseGetErrorString": RELEASES}
 
 # The type of a pointer to each of them.
 SIGNATURES: dict[str, str] = {"cusparseGetErrorString": "const char*(*)(cusparseStatus_t)"}
@@ -24,18 +25,5 @@ PYTHON_NAMES: dict[str, str] = {"cusparse_get_error_string": "cusparseGetErrorSt
 # Size and alignment by release.
 STRUCTS: dict[str, dict[Version, tuple[int, int]]] = {}
 
-# First and last release.
-ENUMERATORS: dict[str, tuple[Version, Version]] = {
-    "CUSPARSE_STATUS_SUCCESS": (_V11_7_5, _V12_6_3),
-    "CUSPARSE_STATUS_NOT_INITIALIZED": (_V11_7_5, _V12_6_3),
-    "CUSPARSE_STATUS_ALLOC_FAILED": (_V11_7_5, _V12_6_3),
-    "CUSPARSE_STATUS_INVALID_VALUE": (_V11_7_5, _V12_6_3),
-    "CUSPARSE_STATUS_ARCH_MISMATCH": (_V11_7_5, _V12_6_3),
-    "CUSPARSE_STATUS_MAPPING_ERROR": (_V11_7_5, _V12_6_3),
-    "CUSPARSE_STATUS_EXECUTION_FAILED": (_V11_7_5, _V12_6_3),
-    "CUSPARSE_STATUS_INTERNAL_ERROR": (_V11_7_5, _V12_6_3),
-    "CUSPARSE_STATUS_MATRIX_TYPE_NOT_SUPPORTED": (_V11_7_5, _V12_6_3),
-    "CUSPARSE_STATUS_ZERO_PIVOT": (_V11_7_5, _V12_6_3),
-    "CUSPARSE_STATUS_NOT_SUPPORTED": (_V11_7_5, _V12_6_3),
-    "CUSPARSE_STATUS_INSUFFICIENT_RESOURCES": (_V11_7_5, _V12_6_3),
-}
+# First and last release. A later entry overrides an earlier one.
+ENUMERATORS: dict[str, Span] = {}

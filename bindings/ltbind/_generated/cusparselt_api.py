@@ -81,7 +81,7 @@ __all__ = [
 ]
 
 raw = library.raw
-_calls = _m.Calls(library, Status)
+_calls = _m.SparseCalls(library, Status)
 
 
 class Handle(_m.Handle):

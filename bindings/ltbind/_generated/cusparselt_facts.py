@@ -3,8 +3,15 @@
 
 # ruff: noqa
 # fmt: off
+from enum import Enum
+
+from ltbind._generated import cusparselt_enums as _enums
 
 Version = tuple[int, int, int]
+Span = tuple[Version, Version]
+
+def _all(prefix: str, enum: type[Enum], first: Version, last: Version) -> dict[str, Span]:
+    return {prefix + name: (first, last) for name in enum.__members__}
 
 _V0_6_2 = (0, 6, 2)
 _V0_7_1 = (0, 7, 1)
@@ -16,37 +23,37 @@ RELEASES: tuple[Version, ...] = (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0)
 
 # Every function declared for export, and the releases that do export it.
 EXPORTS: dict[str, tuple[Version, ...]] = {
-    "cusparseLtInit": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtDestroy": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtGetVersion": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtGetProperty": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtDenseDescriptorInit": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtStructuredDescriptorInit": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatDescriptorDestroy": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatDescSetAttribute": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatDescGetAttribute": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatmulDescriptorInit": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatmulDescSetAttribute": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatmulDescGetAttribute": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatmulAlgSelectionInit": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatmulAlgSetAttribute": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatmulAlgGetAttribute": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatmulGetWorkspace": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatmulPlanInit": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatmulPlanDestroy": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatmul": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatmulSearch": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtSpMMAPrune": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtSpMMAPruneCheck": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtSpMMAPrune2": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtSpMMAPruneCheck2": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtSpMMACompressedSize": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtSpMMACompress": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtSpMMACompressedSize2": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtSpMMACompress2": (_V0_6_2, _V0_7_1, _V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtGetErrorName": (_V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtGetErrorString": (_V0_8_0, _V0_9_1, _V0_10_0),
-    "cusparseLtMatmulAlgSelectionDestroy": (_V0_8_0, _V0_9_1, _V0_10_0),
+    "cusparseLtInit": RELEASES,
+    "cusparseLtDestroy": RELEASES,
+    "cusparseLtGetVersion": RELEASES,
+    "cusparseLtGetProperty": RELEASES,
+    "cusparseLtDenseDescriptorInit": RELEASES,
+    "cusparseLtStructuredDescriptorInit": RELEASES,
+    "cusparseLtMatDescriptorDestroy": RELEASES,
+    "cusparseLtMatDescSetAttribute": RELEASES,
+    "cusparseLtMatDescGetAttribute": RELEASES,
+    "cusparseLtMatmulDescriptorInit": RELEASES,
+    "cusparseLtMatmulDescSetAttribute": RELEASES,
+    "cusparseLtMatmulDescGetAttribute": RELEASES,
+    "cusparseLtMatmulAlgSelectionInit": RELEASES,
+    "cusparseLtMatmulAlgSetAttribute": RELEASES,
+    "cusparseLtMatmulAlgGetAttribute": RELEASES,
+    "cusparseLtMatmulGetWorkspace": RELEASES,
+    "cusparseLtMatmulPlanInit": RELEASES,
+    "cusparseLtMatmulPlanDestroy": RELEASES,
+    "cusparseLtMatmul": RELEASES,
+    "cusparseLtMatmulSearch": RELEASES,
+    "cusparseLtSpMMAPrune": RELEASES,
+    "cusparseLtSpMMAPruneCheck": RELEASES,
+    "cusparseLtSpMMAPrune2": RELEASES,
+    "cusparseLtSpMMAPruneCheck2": RELEASES,
+    "cusparseLtSpMMACompressedSize": RELEASES,
+    "cusparseLtSpMMACompress": RELEASES,
+    "cusparseLtSpMMACompressedSize2": RELEASES,
+    "cusparseLtSpMMACompress2": RELEASES,
+    "cusparseLtGetErrorName": RELEASES[2:],
+    "cusparseLtGetErrorString": RELEASES[2:],
+    "cusparseLtMatmulAlgSelectionDestroy": RELEASES[2:],
 }
 
 # The type of a pointer to each of them.
@@ -159,8 +166,8 @@ STRUCTS: dict[str, dict[Version, tuple[int, int]]] = {
     },
 }
 
-# First and last release.
-ENUMERATORS: dict[str, tuple[Version, Version]] = {
+# First and last release. A later entry overrides an earlier one.
+ENUMERATORS: dict[str, Span] = {
     "CUSPARSE_STATUS_SUCCESS": (_V0_6_2, _V0_10_0),
     "CUSPARSE_STATUS_NOT_INITIALIZED": (_V0_6_2, _V0_10_0),
     "CUSPARSE_STATUS_ALLOC_FAILED": (_V0_6_2, _V0_10_0),
@@ -173,27 +180,12 @@ ENUMERATORS: dict[str, tuple[Version, Version]] = {
     "CUSPARSE_STATUS_ZERO_PIVOT": (_V0_6_2, _V0_10_0),
     "CUSPARSE_STATUS_NOT_SUPPORTED": (_V0_6_2, _V0_10_0),
     "CUSPARSE_STATUS_INSUFFICIENT_RESOURCES": (_V0_6_2, _V0_10_0),
-    "CUSPARSE_ORDER_COL": (_V0_6_2, _V0_10_0),
-    "CUSPARSE_ORDER_ROW": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_SPARSITY_50_PERCENT": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_MAT_NUM_BATCHES": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_MAT_BATCH_STRIDE": (_V0_6_2, _V0_10_0),
-    "CUSPARSE_COMPUTE_32I": (_V0_6_2, _V0_10_0),
-    "CUSPARSE_COMPUTE_16F": (_V0_6_2, _V0_10_0),
-    "CUSPARSE_COMPUTE_32F": (_V0_6_2, _V0_10_0),
-    "CUSPARSE_OPERATION_NON_TRANSPOSE": (_V0_6_2, _V0_10_0),
-    "CUSPARSE_OPERATION_TRANSPOSE": (_V0_6_2, _V0_10_0),
-    "CUSPARSE_OPERATION_CONJUGATE_TRANSPOSE": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_MATMUL_ACTIVATION_RELU": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_MATMUL_ACTIVATION_RELU_UPPERBOUND": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_MATMUL_ACTIVATION_RELU_THRESHOLD": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_MATMUL_ACTIVATION_GELU": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_MATMUL_ACTIVATION_GELU_SCALING": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_MATMUL_ALPHA_VECTOR_SCALING": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_MATMUL_BETA_VECTOR_SCALING": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_MATMUL_BIAS_STRIDE": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_MATMUL_BIAS_POINTER": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_MATMUL_SPARSE_MAT_POINTER": (_V0_6_2, _V0_10_0),
+    **_all("CUSPARSE_ORDER_", _enums.Order, _V0_6_2, _V0_10_0),
+    **_all("CUSPARSELT_", _enums.Sparsity, _V0_6_2, _V0_10_0),
+    **_all("CUSPARSELT_MAT_", _enums.MatDescAttribute, _V0_6_2, _V0_10_0),
+    **_all("CUSPARSE_", _enums.ComputeType, _V0_6_2, _V0_10_0),
+    **_all("CUSPARSE_OPERATION_", _enums.Operation, _V0_6_2, _V0_10_0),
+    **_all("CUSPARSELT_MATMUL_", _enums.MatmulDescAttribute, _V0_6_2, _V0_10_0),
     "CUSPARSELT_MATMUL_A_SCALE_MODE": (_V0_7_1, _V0_10_0),
     "CUSPARSELT_MATMUL_B_SCALE_MODE": (_V0_7_1, _V0_10_0),
     "CUSPARSELT_MATMUL_C_SCALE_MODE": (_V0_7_1, _V0_10_0),
@@ -204,7 +196,7 @@ ENUMERATORS: dict[str, tuple[Version, Version]] = {
     "CUSPARSELT_MATMUL_C_SCALE_POINTER": (_V0_7_1, _V0_10_0),
     "CUSPARSELT_MATMUL_D_SCALE_POINTER": (_V0_7_1, _V0_10_0),
     "CUSPARSELT_MATMUL_D_OUT_SCALE_POINTER": (_V0_7_1, _V0_10_0),
-    "CUSPARSELT_MATMUL_ALG_DEFAULT": (_V0_6_2, _V0_10_0),
+    **_all("CUSPARSELT_MATMUL_ALG_", _enums.MatmulAlg, _V0_6_2, _V0_10_0),
     "CUSPARSELT_MATMUL_ALG_CONFIG_ID": (_V0_6_2, _V0_10_0),
     "CUSPARSELT_MATMUL_ALG_CONFIG_MAX_ID": (_V0_6_2, _V0_10_0),
     "CUSPARSELT_MATMUL_SEARCH_ITERATIONS": (_V0_6_2, _V0_10_0),
@@ -218,8 +210,7 @@ ENUMERATORS: dict[str, tuple[Version, Version]] = {
     "CUSPARSELT_DATAPARALLEL": (_V0_7_1, _V0_10_0),
     "CUSPARSELT_SPLITK": (_V0_7_1, _V0_10_0),
     "CUSPARSELT_STREAMK": (_V0_7_1, _V0_10_0),
-    "CUSPARSELT_PRUNE_SPMMA_TILE": (_V0_6_2, _V0_10_0),
-    "CUSPARSELT_PRUNE_SPMMA_STRIP": (_V0_6_2, _V0_10_0),
+    **_all("CUSPARSELT_PRUNE_", _enums.PruneAlg, _V0_6_2, _V0_10_0),
     "CUSPARSELT_MATMUL_SCALE_NONE": (_V0_7_1, _V0_10_0),
     "CUSPARSELT_MATMUL_MATRIX_SCALE_SCALAR_32F": (_V0_7_1, _V0_10_0),
     "CUSPARSELT_MATMUL_MATRIX_SCALE_VEC32_UE4M3": (_V0_7_1, _V0_10_0),

@@ -3,9 +3,10 @@
 from ltbind._marshal.attributes import Attributes, AttributeValue
 from ltbind._marshal.calls import Calls, DriverCalls
 from ltbind._marshal.handles import Handle, Ref, Value
-from ltbind._marshal.logger import File, LogCallback, LoggedCalls, file, log_callback
+from ltbind._marshal.logger import File, LogCallback, file, log_callback
 from ltbind._marshal.scalars import Scalar, dense_scalars, sparse_scalars
 from ltbind._marshal.storage import Storage
+from ltbind._marshal.traps import DenseCalls, SparseCalls
 from ltbind._marshal.values import (
     FilePath,
     address,
@@ -23,14 +24,15 @@ __all__ = [
     "AttributeValue",
     "Attributes",
     "Calls",
+    "DenseCalls",
     "DriverCalls",
     "File",
     "FilePath",
     "Handle",
     "LogCallback",
-    "LoggedCalls",
     "Ref",
     "Scalar",
+    "SparseCalls",
     "Storage",
     "Value",
     "address",

@@ -35,8 +35,11 @@ class Attributes:
             values.packed_float(value, "f", c_type, c_name)
             item = float(value)
         else:
-            if kind is not int:  # a mask is an int, and may be a member of the enum that it filters
-                values.refuse_other_enum(value, kind, c_name)
+            # A mask is an int, and may be a member of the enum that it filters.
+            if issubclass(kind, enum.Enum):
+                values.require_member(value, kind, c_name)
+            elif getattr(value, "dtype", None) == "bool":  # NumPy's is no integer
+                value = bool(value)
             item = values.integer(value, c_type, c_name)
         buffer = ffi.new(f"{c_type}*", item)
         self._call(function, c_name, *pointers, number, buffer, ffi.sizeof(c_type))

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NoReturn, Protocol, Self, TypeAlias, TypeVar
 from ltbind._errors import Error
 from ltbind._marshal.calls import Calls
 from ltbind._marshal.storage import Storage, struct_size
-from ltbind._marshal.values import address, qualified_name
+from ltbind._marshal.values import host_address, qualified_name
 
 
 class _Pointer:
@@ -38,10 +38,7 @@ class _Pointer:
             return value._ptr
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise cls._wrong_type(value, name)
-        pointer = address(cls._calls.library.ffi, value, name, cls._c_type)
-        if not pointer:
-            raise ValueError(f"{name} must be {qualified_name(cls)}, not a null pointer")
-        return pointer
+        return host_address(cls._calls.library.ffi, value, name, cls._c_type, qualified_name(cls))
 
     @classmethod
     def _pointer_or_null(cls, value: Any, name: str) -> Any:

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from ltbind._libraries import Library
 from ltbind._marshal.calls import Calls
-from ltbind._marshal.values import address, text, wrong_type
+from ltbind._marshal.values import host_address, text, wrong_type
 
 LogCallback = Callable[[int, str, str], object]
 File = IO[Any] | int | None
@@ -40,8 +40,10 @@ def log_callback(ffi: Any, callback: LogCallback | None, name: str, c_type: str)
 
 
 def file(ffi: Any, value: File, name: str) -> Any:
-    if value is None or isinstance(value, int):
-        return address(ffi, value, name, "FILE*")
+    if value is None or (type(value) is int and value == 0):
+        return ffi.cast("FILE*", 0)
+    if isinstance(value, int):
+        return host_address(ffi, value, name, "FILE*", "an open file or a FILE* address")
     try:
         value.fileno()
         pointer = ffi.cast("FILE*", value)

@@ -51,21 +51,25 @@ def sparse_scalars(
     parents = plan._parents if isinstance(plan, Handle) else ()
     desc = next((p for p in parents if p._struct == "cusparseLtMatmulDescriptor_t"), None)
 
-    def pointer(value: Scalar, name: str, *switches: Any) -> Any:
-        if desc is None:
-            # A borrowed plan hides its descriptor, but no one scales by an int of this size.
-            vector = isinstance(value, int) and value >= 1 << 32
-        else:
-            vector = any(get(handle, desc, key) for key in switches)
+    if desc is None:
+        # A borrowed plan hides its descriptor, but no one scales by an int of this size.
+        alpha_vector, beta_vector = (isinstance(x, int) and x >= 1 << 32 for x in (alpha, beta))
+    else:
+        beta_vector = get(handle, desc, keys.BETA_VECTOR_SCALING)
+        alpha_vector = beta_vector or get(handle, desc, keys.ALPHA_VECTOR_SCALING)
+
+    def pointer(value: Scalar, name: str, vector: bool) -> Any:
         if vector:
             return _device(ffi, value, name, "vector scaling is on")
         return ffi.from_buffer(pack(value, "CUDA_R_32F", name))
 
-    # A vector beta implies a vector alpha.
-    return (
-        pointer(alpha, "alpha", keys.ALPHA_VECTOR_SCALING, keys.BETA_VECTOR_SCALING),
-        pointer(beta, "beta", keys.BETA_VECTOR_SCALING),
-    )
+    pointers = pointer(alpha, "alpha", alpha_vector), pointer(beta, "beta", beta_vector)
+    if alpha_vector and not beta_vector and beta != 0:
+        raise UnsupportedError(
+            f"cuSPARSELt takes beta = {beta} for 0 when only alpha is a vector. "
+            "Set BETA_VECTOR_SCALING and pass a vector, or pass 0."
+        )
+    return pointers
 
 
 def pack(value: Any, scale_type: str, name: str) -> bytes:
@@ -105,8 +109,7 @@ def _device(ffi: Any, value: object, name: str, why: str) -> Any:
     if not hasattr(value, "__index__"):
         raise values.wrong_type(name, f"a device address, since {why}", value)
     pointer = values.address(ffi, value, name)
-    # Nothing is mapped in the first page: such a value is a factor given by mistake.
-    if int(ffi.cast("uintptr_t", pointer)) < 4096:
+    if int(ffi.cast("uintptr_t", pointer)) < values.LOWEST_ADDRESS:  # a factor, given by mistake
         raise ValueError(f"{name} = {value} is not a device address, which it must be since {why}")
     return pointer
 

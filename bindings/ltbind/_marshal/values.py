@@ -7,6 +7,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from ltbind._suggest import nearest
+
 FilePath = str | bytes | os.PathLike[str]
 _E = TypeVar("_E", bound=int)
 
@@ -14,6 +16,7 @@ _RANGES = {f"uint{bits}_t": (0, 2**bits - 1) for bits in (8, 16, 32, 64)} | {
     f"int{bits}_t": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)
 }
 _MOST_RESULTS = 1 << 20
+LOWEST_ADDRESS = 4096  # nothing is mapped in the first page
 
 
 class RangeError(OverflowError, ValueError):
@@ -45,8 +48,13 @@ def packed_float(value: Any, code: str, c_type: str, name: str) -> bytes:
         raise RangeError(f"{name} = {value} does not fit its C type {c_type}") from None
 
 
-def refuse_other_enum(value: object, kind: type, name: str) -> None:
-    """Members of another of our enums are mistakes. Other libraries' enums count as ints."""
+def require_member(value: object, kind: type[enum.Enum], name: str) -> None:
+    """Refuse what is no integer, and members of our other enums. Other libraries' count as ints."""
+    if not hasattr(type(value), "__index__"):
+        expected = qualified_name(kind)
+        hint = nearest(value, kind.__members__) if isinstance(value, str) else ""
+        hint = hint.replace("'", f"{expected}.", 1).replace("'", "")  # a member, not a string
+        raise TypeError(f"{name} must be {expected}, not {value!r}.{hint}")
     other = type(value)
     if (
         other is not kind
@@ -67,7 +75,7 @@ def enumerator(value: Any, kind: type[enum.IntEnum], name: str) -> int:
     """A member of `kind`, or any other value that fits: a newer release may know it."""
     if type(value) is kind:
         return int(value)
-    refuse_other_enum(value, kind, name)
+    require_member(value, kind, name)
     number = integer(value, "int32_t", name)
     if number < 0:
         raise RangeError(f"{name} = {number} is negative, which no {kind.__name__} is")
@@ -84,9 +92,21 @@ def member(kind: type[_E], value: Any) -> _E:
 
 
 def address(ffi: Any, value: object, name: str, c_type: str = "void*") -> Any:
-    if isinstance(value, bool):
-        raise wrong_type(name, "an address", value)
-    return ffi.cast(c_type, 0 if value is None else integer(value, "uint64_t", name))
+    if value is None:
+        return ffi.cast(c_type, 0)
+    is_array = getattr(value, "ndim", 0) != 0
+    if isinstance(value, bool) or is_array or not hasattr(value, "__index__"):
+        raise wrong_type(name, "an address (an int)", value)
+    return ffi.cast(c_type, integer(value, "uint64_t", name))
+
+
+def host_address(ffi: Any, value: Any, name: str, c_type: str, expected: str) -> Any:
+    """A pointer that the library follows at once, so that a stray small int would crash it."""
+    pointer = address(ffi, value, name, c_type)
+    if (number := operator.index(value)) < LOWEST_ADDRESS:
+        given = f"{value!r}, which is no address" if number else "a null pointer"
+        raise ValueError(f"{name} must be {expected}, not {given}")
+    return pointer
 
 
 def _sized(values: Any, name: str) -> Sequence[Any]:

@@ -1,7 +1,6 @@
 """Owners of cuSPARSELt's objects. Keyword arguments set attributes."""
 
-from ltbind import _cuda, splt
-from ltbind._errors import UnsupportedError
+from ltbind import splt
 from ltbind._marshal.handles import Ref
 from ltbind.descriptors._owner import Accessors, Owning
 
@@ -52,7 +51,6 @@ class StructuredDescriptor(Owning[splt.MatDescriptor], accessors=_MATRIX):
             handle, rows, cols, ld, alignment, value_type, order, sparsity
         )
         self._own(matrix, splt.mat_descriptor_destroy, attributes, (handle,))
-        self._float32 = value_type == splt.CudaDataType.CUDA_R_32F
 
 
 class SparseMatmulDesc(
@@ -78,7 +76,6 @@ class SparseMatmulDesc(
         matrices = (mat_a, mat_b, mat_c, mat_d)
         desc = splt.matmul_descriptor_init(handle, op_a, op_b, *matrices, compute_type)
         self._own(desc, splt.matmul_descriptor_destroy, attributes, (handle, *matrices))
-        self._float32 = any(getattr(matrix, "_float32", False) for matrix in matrices)
 
 
 class SparseAlgSelection(
@@ -109,8 +106,6 @@ class SparsePlan(Owning[splt.MatmulPlan]):
         matmul_descr: Ref[splt.MatmulDescriptor],
         alg_selection: Ref[splt.MatmulAlgSelection],
     ) -> None:
-        if getattr(matmul_descr, "_float32", False):
-            _refuse_hang()
         plan = splt.matmul_plan_init(handle, matmul_descr, alg_selection)
         self._own(plan, splt.matmul_plan_destroy, parents=(handle, matmul_descr, alg_selection))
 
@@ -118,13 +113,3 @@ class SparsePlan(Owning[splt.MatmulPlan]):
 def _destroy_selection(selection: splt.MatmulAlgSelection) -> None:
     if splt.library.has("cusparseLtMatmulAlgSelectionDestroy"):  # nothing to free before 0.8
         splt.matmul_alg_selection_destroy(selection)
-
-
-def _refuse_hang() -> None:
-    device = _cuda.ctx_get_device() if _cuda.ctx_get_current() else 0
-    major = _cuda.device_get_attribute(_cuda.DeviceAttribute.COMPUTE_CAPABILITY_MAJOR, device)
-    if major == 9 and splt.library.version < (0, 10):
-        raise UnsupportedError(
-            "a float32 plan hangs cuSPARSELt before 0.10 on compute capability 9.0: "
-            "use float16 or bfloat16, or install cuSPARSELt 0.10 or newer"
-        )

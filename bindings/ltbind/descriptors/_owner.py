@@ -31,7 +31,8 @@ class _Native(Generic[H]):
 
 
 def _destroy(destroy: Callable[[H], None], handle: H, parents: dict[object, object]) -> None:
-    destroy(handle)
+    if handle._ptr is not None:  # unless a borrower has destroyed it
+        destroy(handle)
     parents.clear()
 
 
