@@ -70,7 +70,9 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in __all__:
             hint = (
-                "" if name[0] == "_" else _import_module("ltbind._suggest").nearest(name, __all__)
+                ""
+                if name.startswith("_")
+                else _import_module("ltbind._suggest").nearest(name, __all__)
             )
             raise AttributeError(f"module 'ltbind' has no attribute {name!r}.{hint}")
         home = "_errors" if name.endswith("Error") else _HOMES.get(name)

@@ -56,6 +56,15 @@ REFUSED = [
         r"needs shape \(4,\)",
     ),
     ({"scales": ScaleSet(c=ones(dtype="f4"))}, ValueError, "no c to scale"),
+    (
+        {
+            "a": ones(4, 1, 512),
+            "b": ones(512, 4),
+            "scales": ScaleSet(ones(4, 1, 1, dtype="f4"), a_mode="1x128"),
+        },
+        ValueError,
+        r"needs shape \(4, 1, 4\)",
+    ),
     (INT8 | {"alpha": 0.5}, ValueError, "not a whole number"),
     (INT8 | {"bias": ones(4)}, TypeError, "floating-point out_dtype"),
     (INT8 | {"activation": "gelu"}, TypeError, "no exact int32"),
@@ -140,6 +149,10 @@ def test_numpy_staging(emulated, random, monkeypatch):
     a, b = draw(random, (8, 32), "f2")[::-1, ::2], draw(random, (16, 16), "f2").T
     assert_close(ltbind.matmul(a, b), product(a, b))
     assert_close(ltbind.Linear(b[:5])(a), product(a, b[:5].T))
+    layer = ltbind.Linear(b, input_dtype="int8")
+    before = layer(a)
+    layer.weight_scale[...] *= 2
+    np.testing.assert_array_equal(layer(a), 2 * before)
     weight = ltbind.sparse.compress(sparse := ltbind.sparse.prune(b))
     np.testing.assert_array_equal(weight.to_dense(), sparse)
     expected = product(a, b)

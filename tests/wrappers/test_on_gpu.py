@@ -140,6 +140,27 @@ def test_torch_parameters_and_lazy_signs(gpu, torch, random):
         ltbind.matmul(x, x.detach().to_sparse())
 
 
+def test_tensors_that_change_under_a_plan(torch):
+    w, x, out = (torch.ones(8, 8, device="cuda") for _ in range(3))
+    layer, run = ltbind.Linear(w), ltbind.MatmulPlan(x, x).bind(x, x, out=out)
+    w.data = torch.zeros(2, 8, device="cuda")
+    assert (layer(x) == 8).all()
+    out.resize_(1 << 20)
+    with pytest.raises(ltbind.Error, match="has moved"):
+        run()
+    for _ in range(3):
+        loss = (torch.ones_like(w, requires_grad=True) * w).sum()
+        ltbind.matmul(x[:2], x, out=w)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_result_with_very_long_rows(torch):
+    corpus = torch.zeros(10_000_000, 256, dtype=torch.half, device="cuda")
+    corpus[:, 0] = torch.arange(len(corpus), device="cuda") % 101
+    assert (ltbind.matmul(torch.ones_like(corpus[:8]), corpus.T) == corpus[:, 0]).all()
+
+
 def test_jax(random, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax

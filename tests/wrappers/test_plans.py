@@ -92,6 +92,25 @@ def test_bound_call_follows_contents_and_rebind(each_kind, random, form):
         assert_close(each_kind.get(run()), product(a, b, bias=bias, alpha=alpha))
 
 
+def test_rebind_keeps_its_own_result_while_that_fits(gpu):
+    a = gpu.put(np.ones((8, 8), "i1"))
+    run = ltbind.MatmulPlan(a, a, dynamic=True).bind(a, a)
+    first = run()
+    run.rebind(alpha=2)
+    with pytest.raises(ValueError, match="not a whole number"):
+        run.rebind(alpha=0.5)
+    assert run() is first
+    run.rebind(a=a[:4])
+    np.testing.assert_array_equal(gpu.get(run()), np.full((4, 8), 16))
+
+
+def test_a_search_takes_only_the_workspace_that_it_needs(gpu, random):
+    a, b = draw(random, (8, 16), F16), pruned(draw(random, (16, 16), F16))
+    for weight in (gpu.put(b), ltbind.sparse.compress(gpu.put(b))):
+        result = ltbind.matmul(gpu.put(a), weight.T, tune=True, workspace_limit=1 << 50)
+        assert_close(gpu.get(result), product(a, b.T))
+
+
 def test_repeats_cost_one_native_call(emulated, random):
     a, b, bias = operands(random)
     plan, out = ltbind.MatmulPlan(a, b, bias=bias), np.empty_like(a)

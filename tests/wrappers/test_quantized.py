@@ -132,6 +132,12 @@ def test_int8_is_exact_in_all_four_transposes(gpu, random, m):
         assert_close(result, product(a, b))
 
 
+def test_scaled_int8_sums_do_not_wrap(gpu):
+    a = gpu.put(np.full((4, 140000), -128, I8))
+    result = ltbind.matmul(a, a.T, out_dtype="float32")
+    assert (gpu.get(result) == 140000 * 128 * 128).all()
+
+
 def test_int32_epilogue_is_exact(gpu, random):
     a, b = draw(random, (8, 32), I8), draw(random, (32, 16), I8)
     c, bias = (random.integers(-(2**28), 2**28, shape, np.int32) for shape in ((8, 16), 16))

@@ -128,6 +128,26 @@ def test_batched_weights(gpu, random, x_shape):
     assert_close(gpu.get(result), product(x, w.mT, bias=bias))
 
 
+def test_aligned_slices_run_in_place(gpu, random):
+    w, compressed = weight(gpu, random, (16, 32), F16)
+    x, out = draw(random, (8, 64), F16)[:, :32], gpu.poisoned((8, 48), F16)[:, :16]
+    ltbind.matmul(gpu.put(x), compressed.T, out=out, strict=True, tune=False)
+    assert_close(gpu.get(out), product(x, w.T))
+
+
+def test_bias_is_added_before_the_sums_are_rounded(gpu):
+    w, x = pruned(np.ones((16, 528), BF16)), np.ones((8, 528), BF16)
+    x[:, :20] = 0
+    x[:, :4] = 1.5  # the sums are 257, which bfloat16 lacks
+    bias = np.full(16, -256, BF16)
+    compressed = sparse.compress(gpu.put(w))
+    result = ltbind.matmul(
+        gpu.put(x), compressed.T, bias=gpu.put(bias), activation="gelu", tune=False
+    )
+    assert product(x, w.T, bias=bias)[0, 0] == 1
+    assert_close(gpu.get(result), product(x, w.T, bias=bias, activation="gelu"))
+
+
 def test_weight_on_the_left(gpu, random):
     w, compressed = weight(gpu, random, (32, 64), E4M3)
     x, bias = draw(random, (2, 64, 5), E4M3), draw(random, 5, BF16)
@@ -227,6 +247,7 @@ def test_float32_is_refused_where_it_hangs(gpu):
     ("options", "message"),
     [
         ({"batch_invariant": True}, "cannot be promised"),
+        ({"workspace_limit": 0}, "Allow that many"),
         ({"out_dtype": "float32"}, "rounds the sums of float16"),
         ({"strict": True}, "needs m in multiples of 8, and m=3. Pad m to 8"),
     ],

@@ -100,7 +100,9 @@ class Gemm:
     def tune(self, builder: Builder, arrays: Arrays, options: Options) -> Algorithm | None:
         def search() -> Config:
             deadline = time.monotonic() + options.budget_s
-            bench = tuner.Bench(builder, arrays._asdict(), self.problem.workspace_limit)
+            usual = min(self.problem.workspace_limit, scratch.workspace_size(builder.device))
+            room = max(usual, *(algorithm.workspace for algorithm in self.algorithms.offered))
+            bench = tuner.Bench(builder, arrays._asdict(), room)
             own = Arrays._make(map(bench.views.get, Arrays._fields))
 
             def step_of(algorithm: Algorithm) -> Step:
@@ -109,16 +111,20 @@ class Gemm:
             race = tuner.Race(bench, step_of, same_bits=self.problem.batch_invariant)
             default = self.algorithms.offered[0]
             race.enter(self.algorithms.offered)
-            race.enter(self.algorithms.candidates(lambda: race.leader(default), deadline))
+            more = self.algorithms.candidates(lambda: race.leader(default), deadline)
+            race.enter(algorithm for algorithm in more if algorithm.workspace <= room)
             return race.winner(default).config
+
+        def rebuild(config: Config) -> Algorithm | None:
+            # A bucket's winner need not fit each of its row counts, and that is no cause to search.
+            spare = self.algorithms.offered[0] if options.dynamic else None
+            return self.algorithms.from_config(config) or spare
 
         if self.tuned is None:
             p = self.problem
             key = f"about {p.with_rows(tuner.bucket(p.m))}" if options.dynamic else str(p)
             library = f"cublasLt {dotted(lt.library.version)}"
-            self.tuned = tuner.remembered(
-                builder, library, key, self.algorithms.from_config, search
-            )
+            self.tuned = tuner.remembered(builder, library, key, rebuild, search)
         return self.tuned
 
 

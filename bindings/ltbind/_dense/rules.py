@@ -44,6 +44,11 @@ def bias_dtype(p: Product) -> DType:
 # The operands are converted to a wider type first.
 WIDEN = (
     Rule(
+        lambda p, _: p.dtype is I8 and p.d.dtype is not I32 and p.k >= 1 << 17,
+        "int32 sums can overflow from k=131072 on, and k={p.k}",
+        "Split k",
+    ),
+    Rule(
         lambda p, on: p.dtype in FP8 and on.capability < (8, 9),
         "FP8 products need compute capability 8.9, and this GPU has {gpu}",
         "Use 16-bit operands",
@@ -163,11 +168,10 @@ REFUSED = (
     Rule(
         lambda p, on: (
             p.options.batch_invariant
-            and p.has_blocks
-            and (p.a.mode == "128x128" or first(WIDEN, p, on))
+            and (p.a.mode == "128x128" or ((p.has_blocks or p.dtype is I8) and first(WIDEN, p, on)))
         ),
-        "batch_invariant=True cannot be promised for {p.batch} {p.dtype} matrices with block "
-        "scales {p.modes}",
+        "batch_invariant=True cannot be promised for {p.batch} {p.dtype} matrices with scales "
+        "{p.modes} and k={p.k}",
         "Use tensor or vector scales",
     ),
 )

@@ -14,7 +14,7 @@ Array = TypeVar("Array")
 
 
 def embedding(
-    indices: Array,
+    indices: Any,
     weight: Array,
     *,
     bounds: str = "raise",
@@ -66,12 +66,11 @@ class EmbeddingPlan(WeightedPlan):
         self._program = call.site.program(call.arrays, stream)
 
     def __call__(
-        self, indices: Array, weight: Any = None, *, out: Array | None = None, stream: Any = None
-    ) -> Array:
+        self, indices: Any, weight: Any = None, *, out: Any = None, stream: Any = None
+    ) -> Any:
         """Check the arrays and launch."""
         site, given, scalars, stream = self._resolve(indices, weight, out, stream)
-        result: Array = site.call(given, scalars, stream)
-        return result
+        return site.call(given, scalars, stream)
 
     def bind(
         self, indices: Any, weight: Any = None, *, out: Any = None, stream: Any = None

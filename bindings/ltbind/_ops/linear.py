@@ -11,6 +11,7 @@ from ltbind._product.options import Options
 from ltbind._product.product import Factor
 from ltbind._product.scales import MODES
 from ltbind._runtime import arguments, arrays, context, dtypes, elementwise
+from ltbind._runtime.arrays.foreign import Resident
 from ltbind._runtime.arrays.kind import Kind
 from ltbind._runtime.builder import Builder
 from ltbind._runtime.dtypes import FLOATS, NARROW, DType
@@ -95,7 +96,7 @@ class Linear(Owned):
                 Operation(_plan_quantized, request, ("weight",))
             ).keep_private([weight])
         self._weight = weight._checked_data() if format_ else _padded(weight)
-        self.bias, self.weight_scale = bias, weight_scale
+        self.bias, self._weight_scale = bias, weight_scale
         self._layer = _Layer(
             options._replace(dynamic=True), shape, format_, weight_mode, narrow, input_mode
         )
@@ -114,6 +115,19 @@ class Linear(Owned):
         result: Array = site.call(given, UNIT, stream)
         return result
 
+    @property
+    def weight_scale(self) -> Any:
+        """The weight's scale, as given or as computed."""
+        scale = self._weight_scale
+        if type(scale) is Resident:  # from now on the caller's array, which it may change
+            with self._state.device(scale.operand.device).current():
+                self._weight_scale = scale.home.unload(scale, 0)
+        return self._weight_scale
+
+    @weight_scale.setter
+    def weight_scale(self, scale: Any) -> None:
+        self._weight_scale = scale
+
     def explain(self, x: Any, *, input_scale: Any = None) -> str:
         """Which algorithm runs for inputs like `x`, which steps were added, and why."""
         names, given = self._gather(x, input_scale, None)
@@ -125,10 +139,10 @@ class Linear(Owned):
         if self.bias is not None:
             names += ("bias",)
             given.append(self.bias)
-        if self.weight_scale is input_scale is out is None:
+        if self._weight_scale is input_scale is out is None:
             return names, given
         for name, array in (
-            ("weight_scale", self.weight_scale),
+            ("weight_scale", self._weight_scale),
             ("input_scale", input_scale),
             ("out", out),
         ):
@@ -149,9 +163,9 @@ def _padded(weight: Any) -> Any:
     multiple = max(FULL_ALIGNMENT // dtype.size, 1)
     padded = (round_up(shape[0], multiple), round_up(shape[1], multiple))
     kind = arrays.kind_of(("weight",), (weight,))
-    in_place = isinstance(kind, Kind) and not kind.address(weight) % FULL_ALIGNMENT
-    if in_place and padded == shape and View(dtype, shape, strides).is_dense() and not any(signs):
-        return weight
+    fits = padded == shape and View(dtype, shape, strides).is_dense() and not any(signs)
+    if fits and isinstance(kind, Kind) and not kind.address(weight) % FULL_ALIGNMENT:
+        return kind.pin(weight)
     return site_for(Operation(_plan_padded, padded, ("weight",))).keep_private([weight])[0]
 
 

@@ -77,6 +77,7 @@ class MatmulPlan(Plan):
         self._sites: Cache[Form, Site] = Cache(_FORM_LIMIT)
         call = self._resolve(a, b, c=c, bias=bias, scales=scales, out=out)
         self._program = call.site.program(call.arrays, stream)
+        self._program.check(self._scalars)
         if out is None:  # so that a later `out` must have the dtype that the plan is for
             self._configure(out_dtype=self._program.results[0].dtype)
 
@@ -129,7 +130,7 @@ class MatmulPlan(Plan):
         scales: ScaleSet | None = None,
         out: Any = None,
         stream: Any = None,
-        budget_s: float = product_options.BUDGET_S,
+        budget_s: float = 1.0,
     ) -> None:
         """From now on use the fastest algorithm found within about `budget_s` seconds.
 

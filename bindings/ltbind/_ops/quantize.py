@@ -35,7 +35,8 @@ def quantize(x: Array, dtype: Any, *, mode: str = "tensor", axis: int = -1) -> t
 
     Each scale maps the largest finite magnitude of its part of `x` to the largest value of `dtype`
     (127 for int8), and is 1 if that is zero. Infinities saturate. In FP8 a NaN stays NaN; in int8
-    it makes its scale NaN. Both results are laid out as `matmul` reads them fastest.
+    it makes its scale NaN. float64 is rounded to float32 first.
+    Both results are laid out as `matmul` reads them fastest.
     """
     request = Quantization(
         narrow_dtype(dtype, "dtype"),

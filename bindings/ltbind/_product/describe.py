@@ -7,7 +7,20 @@ from ltbind._product.product import Factor, Product
 from ltbind._product.scales import BLOCK
 from ltbind._runtime import elementwise, planning
 from ltbind._runtime.builder import Builder
-from ltbind._runtime.dtypes import BF16, C64, C128, F32, FLOATS, FP8, I8, I32, NARROW, DType, listed
+from ltbind._runtime.dtypes import (
+    BF16,
+    C64,
+    C128,
+    F32,
+    F64,
+    FLOATS,
+    FP8,
+    I8,
+    I32,
+    NARROW,
+    DType,
+    listed,
+)
 from ltbind._runtime.views import Shape, View
 
 OPERAND_DTYPES = (*FLOATS, *NARROW, C64, C128)
@@ -35,7 +48,10 @@ def factor(name: str, values: View, scale: View | None, mode: str, *, k_last: bo
     given = own if k_last else own[::-1]
     allowed = [given] if mode == "tensor" else [(*batch, *given), given]
     for shape in allowed:
-        if _squeezed(shape) == _squeezed(scale.shape):
+        shorter = mode == "tensor" or len(scale.shape) < len(
+            shape
+        )  # then axes of 1 may be left out
+        if scale.shape == shape or (shorter and _squeezed(shape) == _squeezed(scale.shape)):
             scale = scale.regroup(shape)
             return Factor(turned, scale if k_last else scale.mT, mode, name=name)
     wanted = {"tensor": "one element", "vector": f"shape {(*batch, rows)}"}
@@ -70,6 +86,8 @@ def describe(
     full = (*batch, m, n)
     shape = (*batch, *(size for size, gone in zip((m, n), vectors, strict=True) if not gone))
     dtype = _result_dtype(options, a, b, views)
+    wide = F64 if F64 in (dtype, a.values.dtype) else F32
+    builder.scalar_dtype = dtype if dtype is I32 or dtype.parts == 2 else wide
 
     c, bias = views.get("c"), views.get("bias")
     if c:

@@ -34,8 +34,7 @@ def matrix_of(view: View) -> Matrix | None:
         (False, columns, column_stride, rows, row_stride),
     ):
         ld = line_stride if lines > 1 else length
-        near = ld == length or length < ld < _FARTHEST // size
-        if (step == 1 or length == 1) and near and batch_stride >= 0:
+        if (step == 1 or length == 1) and length <= ld < (1 << 31) // size and batch_stride >= 0:
             alignment = alignment_of(view.alignment, ld * size, batch_stride * size)
             return Matrix(view.dtype, row_major, ld, batch_stride, alignment)
     return None
@@ -151,8 +150,14 @@ class Fitter:
                 return why, f"Pad {axis} to {padded}"
         matrix, strides = matrix_of(view), view.strides
         if matrix is None:
-            why = f"{who} needs rows or columns that are contiguous, ascend and lie within 16 MiB"
+            why = f"{who} needs rows or columns that are contiguous and ascend"
             return f"{why}, and the strides are {strides}", "Pass a contiguous array"
+        if (
+            matrix.ld > view.shape[1 + matrix.row_major]
+            and matrix.ld * view.dtype.size >= _FARTHEST
+        ):
+            why = f"{who} needs rows or columns within 16 MiB, and the strides are {strides}"
+            return why, "Pass a contiguous array"
         if contiguous and not matrix.row_major:
             why = f"{who} needs the axis {contiguous} contiguous, and its stride is {strides[2]}"
             return why, f"Store it with {contiguous} as the fastest axis"

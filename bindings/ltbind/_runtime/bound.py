@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ltbind import _cuda
+from ltbind._errors import Error
 from ltbind._runtime import context, native, scratch, streams
 from ltbind._runtime.arrays.foreign import RESIDENTS
 from ltbind._runtime.cache import Cache
@@ -32,6 +33,7 @@ class Bound:
     def __init__(self, resolve: Callable[..., Call], arguments: Mapping[str, Any]) -> None:
         self._resolve = resolve
         self._arguments: dict[str, Any] = dict.fromkeys(arguments)
+        self._made_out = False
         self.rebind(**arguments)
 
     def __call__(self) -> Any:
@@ -42,15 +44,24 @@ class Bound:
         for name in changes.keys() - self._arguments.keys():
             raise TypeError(f"rebind() has no argument {name!r}.{nearest(name, self._arguments)}")
         arguments = self._arguments | changes
+        if self._made_out and "out" not in changes:
+            try:
+                return self._bind(arguments, made_out=True)
+            except ValueError:  # the result that we made may no longer fit
+                arguments["out"] = None
+        self._bind(arguments, made_out=arguments["out"] is None)
+
+    def _bind(self, arguments: dict[str, Any], made_out: bool) -> None:
         call = self._resolve(**arguments)
         with call.site.entered(call.arrays, call.stream) as (program, _, stream):
+            program.check(call.scalars)
             run: Callable[[], Any]
             if program.kind is RESIDENTS:  # these arrays enter through their adapter each time
                 run = partial(_repeat, context.state, call)
             else:
                 replay = _Replay(program, call, None if call.stream is None else stream)
                 run, arguments["out"] = replay.run, replay.out
-        self._arguments, self._run = arguments, run
+        self._arguments, self._run, self._made_out = arguments, run, made_out
 
 
 def _repeat(state: context.State, call: Call) -> Any:
@@ -67,13 +78,17 @@ class _Replay:
         self.out = arrays[-1]
         self._program, self._call, self._device = program, call, program.device
         self._pinned = [*map(program.kind.pin, arrays)]
-        self._addresses = [*map(program.address, arrays)]
+        self._address, self._addresses = program.address, [*map(program.address, arrays)]
         self._stream = program.current_stream if stream is None else lambda: stream
         self._graphs: Cache[int, tuple[streams.Graph, scratch.Scratch | None] | None]
         self._graphs = Cache(_GRAPH_LIMIT)
         self._launch = _cuda.raw.cuGraphLaunch
 
     def run(self) -> Any:
+        if [*map(self._address, self._pinned)] != self._addresses:
+            raise Error(
+                "the memory of a bound array has moved, as resize_ makes it. Call rebind()."
+            )
         stream = self._stream()
         found = self._graphs.get(stream)
         if not found or not self._device.thread.ready or (stream and streams.is_capturing(stream)):

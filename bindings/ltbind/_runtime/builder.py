@@ -44,6 +44,7 @@ class Builder:
         self.added: list[str] = []
         self.results: list[Result] = []
         self.scratch_size = 0
+        self.scalar_dtype: DType | None = None  # which must hold alpha and beta
         self.waits: str | None = None  # why the program cannot be captured, and the way out
         self.provisional = False  # a capture kept it from searching, so it is not cached
         self.holds_plans = False  # a graph that captured it needs it alive
@@ -57,10 +58,7 @@ class Builder:
     def extra(self, what: str, why: str, cure: str) -> None:
         """Announce a step beyond the library's own call. `strict` refuses it."""
         if self.strict:
-            raise UnsupportedError(
-                f"strict=True forbids the added step '{what}'. It is needed because {why}. "
-                f"{cure}, or drop strict=True."
-            )
+            raise _forbidden(what, why, cure)
         self.added.append(f"{what}, because {why}")
 
     def scratch(self, dtype: DType, shape: Shape, order: Shape | None = None) -> View:
@@ -88,14 +86,27 @@ class Builder:
             self.last_steps.pop()()
 
     @contextmanager
-    def only_if(self, needed: Callable[[Scalars], bool]) -> Iterator[None]:
-        """The steps that the block plans run for some values of alpha and beta only."""
+    def only_if(
+        self, needed: Callable[[Scalars], bool], what: str, why: str, cure: str
+    ) -> Iterator[None]:
+        """Like `extra`, for the steps of this block, which run for some alpha and beta only."""
         start = len(self.steps)
         yield
-        steps = self.steps[start:]
-        self.steps[start:] = [
-            lambda at, on, scalars: needed(scalars) and [step(at, on, scalars) for step in steps]
-        ]
+        steps, self.steps[start:] = self.steps[start:], []
+
+        def run(addresses: list[int], stream: int, scalars: Scalars) -> None:
+            if needed(scalars):
+                for step in steps:
+                    step(addresses, stream, scalars)
+
+        def refuse(addresses: list[int], stream: int, scalars: Scalars) -> None:
+            if needed(scalars):
+                raise _forbidden(what, why, cure)
+
+        if self.strict:
+            self.steps.insert(0, refuse)
+        else:
+            self.add(run, f"Where alpha or beta asks for it: {what}, because {why}.")
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -109,3 +120,10 @@ class Builder:
                 del items[length:]
             self.scratch_size = size
             raise
+
+
+def _forbidden(what: str, why: str, cure: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"strict=True forbids the added step '{what}'. It is needed because {why}. "
+        f"{cure}, or drop strict=True."
+    )

@@ -6,7 +6,7 @@ from typing import Any
 from ltbind._errors import UnsupportedError
 from ltbind._runtime import scratch, streams
 from ltbind._runtime.builder import Builder, Step
-from ltbind._runtime.scalars import Scalars
+from ltbind._runtime.scalars import Scalars, in_c
 
 # (i, j, low, high): arrays i and j overlap if low < address i - address j < high.
 Gap = tuple[int, int, int, int]
@@ -22,6 +22,8 @@ class Program:
         self.views, self.results = builder.views, builder.results
         self.makers = [kind.maker(result, device) for result in builder.results]
         self.scratch_size, self.waits = builder.scratch_size, builder.waits
+        self._scalar_dtype = builder.scalar_dtype
+        self.written = kind.written
         self.provisional = builder.provisional
         self.notes, self.added = builder.notes, builder.added
         self.enqueue = _in_order(builder.steps)  # needs the scratch address as the last one
@@ -29,6 +31,11 @@ class Program:
             self.scratch_size or self.waits or builder.holds_plans or builder.reads_private
         )
         self.launch: Step = self.enqueue if simple else _with_care(builder, self.enqueue)
+
+    def check(self, scalars: Scalars) -> None:
+        """Raise now what a launch with these would raise."""
+        if self._scalar_dtype:
+            in_c(scalars, self._scalar_dtype)
 
     def run(self, arrays: Sequence[Any], scalars: Scalars, stream: int) -> list[Any]:
         """Launch on arrays that were checked. Returns the new arrays."""

@@ -51,6 +51,8 @@ class Site:
         makers = program.makers
         if not makers:
             result = arrays[-1]
+            if program.written:
+                program.written(result)
         elif len(makers) == 1:
             result = makers[0](arrays[0])
             addresses = [*addresses, program.address(result)]
@@ -139,6 +141,8 @@ class Site:
     ) -> Any:
         with self.entered(given, stream) as (program, arrays, handle):
             results = program.run(arrays, scalars, handle)
+            if program.written and self.operation.names[-1] == "out":
+                program.written(arrays[-1])
             if program.kind is RESIDENTS:
                 _cuda.stream_synchronize(handle)
                 home = arrays[0].home

@@ -63,7 +63,11 @@ class CompressedWeight:
         return self.T
 
     def to_dense(self) -> Any:
-        """The pruned weight, as an array of the kind that it came from."""
+        """The pruned weight, as an array of the kind that it came from.
+
+        It is read out by a product, so a row with an infinity or NaN comes back as NaN, and float32
+        comes back rounded to TF32.
+        """
         site = site_for(Operation(_plan_to_dense, self._format, ("weight",)))
         return site.call([self._checked_data()])
 

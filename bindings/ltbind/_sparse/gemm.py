@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from ltbind import splt
@@ -149,6 +150,9 @@ def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) ->
         return View(dtype, shape, dense_strides(shape))
 
     weight, default = Weight(device, p.b, p.n, p.k), _default(device, p)
+    # Building the plans also loads the library's kernels, which the budget does not count.
+    ids = (i for i in range(default.ids) if i != default.id)
+    others = [*filter(None, (Gemm.if_right(device, p, i) for i in ids))]
     like = Arrays(
         *(array(p.a, p.m, p.a_ld), array(U8, weight.size), result := array(p.d, p.m, p.d_ld)),
         result if has_c else None,
@@ -156,17 +160,17 @@ def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) ->
         array(F32, p.n) if p.scaled else None,
     )
     extra = {"sparse": array(p.b, p.n, p.k), "buffer": array(U8, weight.buffer_size + 1)}
-    bench = tuner.Bench(builder, like._asdict() | extra, p.workspace_limit)
+    bench = tuner.Bench(
+        builder, like._asdict() | extra, max(g.workspace for g in (default, *others))
+    )
     sparse, packed, buffer = map(bench.address, ("sparse", "b", "buffer"))
     bench.prepare = lambda: weight.compress(sparse, packed, buffer, bench.stream)
     arrays, workspace = Arrays._make(map(bench.views.get, Arrays._fields)), bench.views["workspace"]
     race = tuner.Race[Gemm](bench, lambda gemm: gemm.step(arrays, workspace))
 
-    # Building the plans also loads the library's kernels, which the budget does not count.
-    others = [Gemm.if_right(device, p, i) for i in range(default.ids) if i != default.id]
     deadline = time.monotonic() + budget_s
     race.enter([default])
-    race.enter(gemm for gemm in others if gemm and time.monotonic() < deadline)
+    race.enter(gemm for gemm in others if time.monotonic() < deadline)
     return {"config_id": race.winner(default).id}
 
 
@@ -187,11 +191,16 @@ def add_gemm(
     gemm: Gemm | None = plans.get(key)
     if gemm is None and searched:
         like = problem._replace(m=tuner.bucket(m), a_ld=k, d_ld=n)
-        gemm = tuner.remembered(
-            *(builder, library, str(like)),
-            lambda config: Gemm.if_right(device, problem, config.get("config_id", -1)),
-            lambda: _search(builder, like, bool(c), options.budget_s),
-        )
+
+        def rebuild(config: Config) -> Gemm | None:
+            config_id = config.get("config_id", -1)
+            if found := Gemm.if_right(device, problem, config_id):
+                return found
+            # A bucket's winner need not fit each of its row counts, and that is no cause to search.
+            return Gemm.if_right(device, like, config_id) and _default(device, problem)
+
+        search = partial(_search, builder, like, bool(c), options.budget_s)
+        gemm = tuner.remembered(builder, library, str(like), rebuild, search)
         searched = gemm is not None
     gemm = gemm or _default(device, problem)
     if not builder.provisional:

@@ -50,8 +50,8 @@ def check_can_multiply(device: Device, dtype: DType) -> None:
 def sound_algorithms(device: Device, dtype: DType) -> int:
     """How many algorithm ids may be tried.
 
-    On Hopper, cuSPARSELt 0.8.0 lists 16 more for float16, and each of those kills the context with
-    an illegal instruction. No other release is known to be free of them.
+    On Hopper, cuSPARSELt 0.8.0 lists 16 more for float16. Given a weight that was compressed
+    without a plan, each of those kills the context. No other release is known to be free of them.
     """
     return 36 if dtype is F16 and device.capability == (9, 0) else SIZE_LIMIT
 

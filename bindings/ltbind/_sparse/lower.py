@@ -20,7 +20,18 @@ def lower(builder: Builder, product: Product) -> None:
     platform = Platform(builder.device.capability, splt.library.version)
     refuse(rules.REFUSED, product, platform)
     p = flatten(builder, product, fold=shares_b(product), keep_b=True)
+    if not rules.can_search(platform.version):
+        p = p._replace(options=p.options._replace(tune=False))
     finish = first(rules.FINISH, p, platform)
+    if finish and p.dtype.size == 2:  # the sums are 16-bit, so the library adds what it can
+        plain = p._replace(options=p.options._replace(activation=None))
+        if not first(rules.FINISH, plain, platform):
+            builder.extra("apply GELU with a kernel", *finish)
+            d, gelu = p.d, elementwise.Finish(p.d)
+            builder.afterwards(lambda: elementwise.finish(builder, d, gelu, "gelu"))
+            p, finish = plain, None
+        else:
+            builder.notes.append(f"The sums are rounded to {p.dtype} before the epilogue.")
     refused = ("cuSPARSELt has no algorithm with this epilogue", "Drop the epilogue")
     for route in dict.fromkeys((finish, finish or refused)):
         try:
@@ -56,11 +67,14 @@ def _route(builder: Builder, p: Product, finish: tuple[str, str] | None) -> None
     bias = p.bias and fit.bias(p.bias, rules.bias_dtype(p), library.ALIGNMENT)
     scale = _column_scale(builder, p, fit.n) if p.is_scaled else None
     calls = _calls(p, Arrays(a, p.b.values, d, c, bias, scale))
-    exact = d.dtype is I32
-    add_gemm(builder, calls, p.dtype, p.options, NEITHER if scale or exact else BOTH)
-    if exact:  # the library would apply alpha in float32
-        with builder.only_if(lambda scalars: scalars[0] != 1):
-            elementwise.finish(builder, d, elementwise.Finish(d), applies=(True, False))
+    if d.dtype is not I32:
+        return add_gemm(builder, calls, p.dtype, p.options, NEITHER if scale else BOTH)
+    add_gemm(builder, calls, p.dtype, p.options, NEITHER)
+    why = "cuSPARSELt would multiply the int32 sums by alpha in float32"
+    with builder.only_if(
+        lambda scalars: scalars[0] != 1, "apply alpha with a kernel", why, "Drop alpha"
+    ):
+        elementwise.finish(builder, d, elementwise.Finish(d), applies=(True, False))
 
 
 def _add_sums(builder: Builder, p: Product, a: View, sums: View, applies: Applies) -> None:

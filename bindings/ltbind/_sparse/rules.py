@@ -1,5 +1,6 @@
 """What cuSPARSELt can do by itself. Where these tables miss a case, its refusal decides."""
 
+from ltbind._loading import Version
 from ltbind._product.layout import Needs
 from ltbind._product.product import Product
 from ltbind._product.rules import ROW_BIAS, SCALED_C, Rule
@@ -8,6 +9,10 @@ from ltbind._sparse.library import ALIGNMENT, SIZE_LIMIT, dense_multiple, sparse
 
 # The library passes integer sums through float32. Half of this many products of int8 fit in it.
 EXACT_K = 2048
+
+
+def can_search(version: Version) -> bool:
+    return version >= (0, 7)
 
 
 def result_dtypes(p: Product) -> tuple[DType, ...]:
@@ -60,10 +65,22 @@ REFUSED = (
         "Accept that with precision='tf32'",
     ),
     Rule(
-        lambda p, _: p.dtype.size == 2 and (p.is_scaled or not p.dtype.holds(p.d.dtype)),
+        lambda p, _: (
+            p.dtype.size == 2 and (p.is_scaled or p.scale_d or not p.dtype.holds(p.d.dtype))
+        ),
         "cuSPARSELt rounds the sums of {p.dtype} operands to {p.dtype}, which is too early for "
-        "operand scales or for a result of another type",
+        "scales or for a result of another type",
         "Drop the scales and out_dtype",
+    ),
+    Rule(
+        lambda p, _: p.dtype is I8 and p.k >= 1 << 18,
+        "the int32 sums of a sparse int8 weight can overflow from k=262144 on, and k={p.k}",
+        "Split k",
+    ),
+    Rule(
+        lambda p, on: p.options.tune and not can_search(on.version),
+        "in cuSPARSELt {release}, a compressed weight fits the default algorithm only",
+        "Drop tune, or install 0.7 or later",
     ),
     Rule(
         lambda p, _: p.batch * p.m * max(p.n, p.k) > SIZE_LIMIT,

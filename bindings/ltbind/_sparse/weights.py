@@ -4,7 +4,6 @@ from math import prod
 
 import numpy as np
 
-from ltbind import _cuda
 from ltbind._runtime import elementwise, memory, planning
 from ltbind._runtime.builder import Builder
 from ltbind._runtime.dtypes import F16, I8, I32, U8, DType
@@ -71,7 +70,6 @@ def plan_check(builder: Builder, compress: bool) -> None:
 
     def check(addresses: list[int], stream: int, _: Scalars) -> None:
         for index, matrix in enumerate(_each(source, addresses)):
-            _cuda.memset_d8_async(verdict.address(addresses), 0, 4, stream)  # 0 is never written
             calls.check(matrix, verdict.address(addresses), stream)
             if memory.download(verdict.address(addresses), 4, stream).any():
                 batch = tuple(map(int, np.unravel_index(index, shape[:-2])))

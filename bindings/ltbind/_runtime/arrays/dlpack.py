@@ -86,6 +86,10 @@ class DLPack(Foreign):
 
     def load(self, name: str, array: Any, stream: int, written: bool = False) -> Resident:
         emulated = context.state.emulated
+        if not hasattr(array, "__dlpack_device__"):
+            raise TypeError(
+                f"{name} is a {type(array).__name__}, which has no memory. Is it being traced?"
+            )
         if array.__dlpack_device__()[0] not in ((_CPU,) if emulated else (_CUDA, _CUDA_MANAGED)):
             where = "in host memory, which the emulator needs" if emulated else "on a CUDA device"
             raise ValueError(f"{name} is not {where}")

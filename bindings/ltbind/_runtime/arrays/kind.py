@@ -44,6 +44,7 @@ class Kind(ABC):
 
     title: str
     address: Callable[[Any], int]
+    written: Callable[[Any], object] | None = None  # tells the library that an array has changed
 
     @abstractmethod
     def signature(self, array: Any) -> Hashable:

@@ -1,9 +1,9 @@
 """torch tensors. Three private functions of torch save microseconds; each has a public twin."""
 
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
+from threading import Thread
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ def _place(device: Device) -> Any:
 class Torch(Kind):
     title = "a torch tensor"
     address = staticmethod(torch.Tensor.data_ptr)
+    written = staticmethod(torch.autograd.graph.increment_version)
 
     def signature(self, x: Any) -> Hashable:
         try:
@@ -91,14 +92,16 @@ class Torch(Kind):
     def allocate_lasting(self, size: int, device: Device) -> tuple[object, int]:
         # torch.compile warms a graph up with this thread's allocations sent to the graph's pool,
         # where nothing may outlive the call. Another thread's go to the usual pool.
-        stream = self.stream_reader(device)()
+        stream, found = self.stream_reader(device)(), []
 
-        def allocate() -> tuple[object, int]:
-            with self.using(stream, device):
-                return self.allocate(size, device)
+        def allocate() -> None:
+            with suppress(RuntimeError), self.using(stream, device):
+                found.append(self.allocate(size, device))
 
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(allocate).result()
+        with suppress(RuntimeError):  # no thread starts while Python shuts down
+            (thread := Thread(target=allocate)).start()
+            thread.join()
+        return found[0] if found else self.allocate(size, device)  # which raises in this thread
 
     def stream_reader(self, device: Device) -> Callable[[], int]:
         if device.state.emulated:
