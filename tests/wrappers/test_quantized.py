@@ -132,6 +132,13 @@ def test_int8_is_exact_in_all_four_transposes(gpu, random, m):
         assert_close(result, product(a, b))
 
 
+def test_strict_names_the_layout_that_int8_needs(gpu):
+    a = gpu.put(np.ones((16, 16), I8))
+    assert (gpu.get(ltbind.matmul(a, a.T, strict=True)) == 16).all()
+    with pytest.raises(ltbind.UnsupportedError, match="int8 product needs the axis k contiguous"):
+        ltbind.matmul(a, a, strict=True)
+
+
 def test_scaled_int8_sums_do_not_wrap(gpu):
     a = gpu.put(np.full((4, 140000), -128, I8))
     result = ltbind.matmul(a, a.T, out_dtype="float32")

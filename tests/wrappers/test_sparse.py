@@ -128,6 +128,15 @@ def test_batched_weights(gpu, random, x_shape):
     assert_close(gpu.get(result), product(x, w.mT, bias=bias))
 
 
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_float16_epilogue_has_no_threshold(gpu, activation):
+    x = np.zeros((8, 16), F16)
+    x[:, 0] = [-60000, -2, -0.5, 0, 0.5, 1, 60000, np.inf]
+    w = pruned(np.tile(np.array([1, 1, 0, 0], F16), (16, 4)))
+    result = ltbind.matmul(gpu.put(x), sparse.compress(gpu.put(w)).T, activation=activation)
+    np.testing.assert_array_equal(gpu.get(result), product(x, w.T, activation=activation))
+
+
 def test_aligned_slices_run_in_place(gpu, random):
     w, compressed = weight(gpu, random, (16, 32), F16)
     x, out = draw(random, (8, 64), F16)[:, :32], gpu.poisoned((8, 48), F16)[:, :16]

@@ -200,4 +200,6 @@ def needs(p: Product) -> Needs:
     tensor_cores = p.dtype.size <= 2 or p.options.tf32
     if tensor_cores and (large or prepared) and not p.options.strict:
         return tidy("a fast kernel", p.dtype)
+    if p.dtype is I8:  # other layouts are offered algorithms that then fail
+        return Needs("an int8 product", (1, 1, 4), 4, (True, True))
     return ANY

@@ -49,7 +49,6 @@ def remembered(
 
 class _Entry(NamedTuple, Generic[T]):
     candidate: T
-    step: Step
     graph: Graph
     seconds: float
 
@@ -106,14 +105,10 @@ class Bench:
                 source, size = self.address(name), self._sizes[name]
                 _cuda.memcpy_dtod_async(self.address(name, copy), source, size, self.stream)
 
-    def result(self, step: Step) -> bytes | None:
-        """What the step computes; None if it fails."""
+    def result(self, graph: Graph) -> bytes:
         address, size = self.address("d"), self._sizes["d"]
         _cuda.memset_d8_async(address, 0xFF, size, self.stream)
-        try:
-            step(self.addresses[0], self.stream, self._scalars)
-        except StatusError:
-            return None
+        _cuda.graph_launch(graph.handle, self.stream)
         return samples.excerpt(address, size, self.stream)
 
     def graph(self, step: Step) -> Graph:
@@ -149,10 +144,10 @@ class Race(Generic[T]):
         bench = self._bench
         for candidate in candidates:
             try:
-                graph = bench.graph(step := self._step_of(candidate))
+                graph = bench.graph(self._step_of(candidate))
             except StatusError:
                 continue  # offered, but it does not run
-            self._entries.append(_Entry(candidate, step, graph, bench.time(graph)))
+            self._entries.append(_Entry(candidate, graph, bench.time(graph)))
 
     def leader(self, otherwise: T) -> T:
         return min(self._entries, key=lambda e: e.seconds).candidate if self._entries else otherwise
@@ -164,9 +159,9 @@ class Race(Generic[T]):
         bench, (default, *others) = self._bench, self._entries
         if not self._same_bits:
             bench.fill("exact")
-        expected, finalists = bench.result(default.step), [default]
+        expected, finalists = bench.result(default.graph), [default]
         for entry in sorted(others, key=lambda entry: entry.seconds):
-            if len(finalists) <= _FINALISTS and bench.result(entry.step) == expected:
+            if len(finalists) <= _FINALISTS and bench.result(entry.graph) == expected:
                 finalists.append(entry)
         bench.fill("random")
         rounds = [[bench.time(entry.graph) for entry in finalists] for _ in range(_ROUNDS)]

@@ -1,6 +1,7 @@
 """The step that calls `cusparseLtMatmul`, and the choice of its algorithm."""
 
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from ltbind._runtime.dtypes import F32, I8, U8, DType
 from ltbind._runtime.scalars import BOTH, UNIT, Applies, Scalars, in_c
 from ltbind._runtime.tuner import Config
 from ltbind._runtime.views import View, dense_strides
-from ltbind._sparse.library import Owner, Weight, sound_algorithms
+from ltbind._sparse.library import Owner, Weight, can_skip_slow_kernels, sound_algorithms
 
 _KINDS = "ppppppppppn"
 
@@ -68,31 +69,46 @@ class Gemm(Owner):
                 splt.ComputeType.COMPUTE_32I if p.a is I8 else splt.ComputeType.COMPUTE_32F,
             )
             self.own(self._desc, splt.matmul_descriptor_destroy)
-            values = {f"ACTIVATION_{p.activation.upper()}": 1} if p.activation else {}
+            if p.activation:
+                self._set(**{f"activation_{p.activation}": 1})
             if p.bias:
-                values["BIAS_POINTER"] = 4096  # each launch sets the real one
+                self._set(bias_pointer=4096)  # each launch sets the real one
             if p.scaled:
-                values["ALPHA_VECTOR_SCALING"] = 1
-            for name, value in values.items():
-                splt.matmul_desc_set_attribute(
-                    handle, self._desc, splt.MatmulDescAttribute[name], value
-                )
+                self._set(alpha_vector_scaling=1)
+            if disguise := can_skip_slow_kernels(device, p.a):
+                self._set(activation_relu=1, activation_relu_threshold=1.0)
             self._selection = splt.matmul_alg_selection_init(
                 handle, self._desc, splt.MatmulAlg.DEFAULT
             )
+            if disguise:
+                self._set(
+                    activation_relu_threshold=0.0, activation_relu=int(p.activation == "relu")
+                )
             if splt.library.has("cusparseLtMatmulAlgSelectionDestroy"):
                 self.own(self._selection, splt.matmul_alg_selection_destroy)
             attribute, selection = splt.MatmulAlgAttribute, self._selection
-            self.ids = splt.matmul_alg_get_attribute(handle, selection, attribute.CONFIG_MAX_ID)
-            self.ids = min(self.ids, sound_algorithms(device, p.a))
-            if config_id is not None:
-                if not 0 <= config_id < self.ids:
-                    raise ValueError(f"this product has {self.ids} algorithms, not {config_id}")
-                splt.matmul_alg_set_attribute(handle, selection, attribute.CONFIG_ID, config_id)
-            self.id = splt.matmul_alg_get_attribute(handle, selection, attribute.CONFIG_ID)
-            plan = splt.matmul_plan_init(handle, self._desc, self._selection)
+            listed = splt.matmul_alg_get_attribute(handle, selection, attribute.CONFIG_MAX_ID)
+            self.ids: int = min(listed, sound_algorithms(device, p.a))
+            self.id: int = splt.matmul_alg_get_attribute(handle, selection, attribute.CONFIG_ID)
+            self.choose(self.id if config_id is None else config_id)
+
+    def _set(self, **values: float) -> None:
+        for name, value in values.items():
+            attribute = splt.MatmulDescAttribute[name.upper()]
+            splt.matmul_desc_set_attribute(self.handle, self._desc, attribute, value)
+
+    def choose(self, config_id: int) -> None:
+        """Plan for this algorithm. That is cheaper than a new Gemm."""
+        if not 0 <= config_id < self.ids:
+            raise ValueError(f"this product has {self.ids} algorithms, not {config_id}")
+        with self.lock:
+            if config_id != self.id:
+                attribute = splt.MatmulAlgAttribute.CONFIG_ID
+                splt.matmul_alg_set_attribute(self.handle, self._selection, attribute, config_id)
+                self.id = config_id
+            plan = splt.matmul_plan_init(self.handle, self._desc, self._selection)
             self._plan = self.own(plan, splt.matmul_plan_destroy)
-            self.workspace = splt.matmul_get_workspace(handle, plan)
+            self.workspace: int = splt.matmul_get_workspace(self.handle, plan)
 
     @staticmethod
     def if_right(device: Device, problem: Problem, config_id: int) -> "Gemm | None":
@@ -121,8 +137,7 @@ class Gemm(Owner):
             )  # fmt: skip
             with lock:
                 if bias and self._bias != (address := bias.address(at)):
-                    attribute = splt.MatmulDescAttribute.BIAS_POINTER
-                    splt.matmul_desc_set_attribute(self.handle, self._desc, attribute, address)
+                    self._set(bias_pointer=address)
                     self._bias = address
                 cell[0] = stream
                 if status := matmul(*arguments):
@@ -149,10 +164,8 @@ def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) ->
     def array(dtype: DType, *shape: int) -> View:
         return View(dtype, shape, dense_strides(shape))
 
-    weight, default = Weight(device, p.b, p.n, p.k), _default(device, p)
-    # Building the plans also loads the library's kernels, which the budget does not count.
-    ids = (i for i in range(default.ids) if i != default.id)
-    others = [*filter(None, (Gemm.if_right(device, p, i) for i in ids))]
+    weight, gemm = Weight(device, p.b, p.n, p.k), _default(device, p)
+    room = max(min(p.workspace_limit, scratch.workspace_size(device)), gemm.workspace)
     like = Arrays(
         *(array(p.a, p.m, p.a_ld), array(U8, weight.size), result := array(p.d, p.m, p.d_ld)),
         result if has_c else None,
@@ -160,18 +173,23 @@ def _search(builder: Builder, problem: Problem, has_c: bool, budget_s: float) ->
         array(F32, p.n) if p.scaled else None,
     )
     extra = {"sparse": array(p.b, p.n, p.k), "buffer": array(U8, weight.buffer_size + 1)}
-    bench = tuner.Bench(
-        builder, like._asdict() | extra, max(g.workspace for g in (default, *others))
-    )
+    bench = tuner.Bench(builder, like._asdict() | extra, room)
     sparse, packed, buffer = map(bench.address, ("sparse", "b", "buffer"))
     bench.prepare = lambda: weight.compress(sparse, packed, buffer, bench.stream)
     arrays, workspace = Arrays._make(map(bench.views.get, Arrays._fields)), bench.views["workspace"]
-    race = tuner.Race[Gemm](bench, lambda gemm: gemm.step(arrays, workspace))
+    race = tuner.Race[int](bench, lambda _: gemm.step(arrays, workspace))
 
-    deadline = time.monotonic() + budget_s
-    race.enter([default])
-    race.enter(gemm for gemm in others if time.monotonic() < deadline)
-    return {"config_id": race.winner(default).id}
+    def chosen_in_turn(deadline: float) -> Iterator[int]:
+        for config_id in range(gemm.ids):
+            if config_id != default and time.monotonic() < deadline:
+                with suppress(StatusError):
+                    gemm.choose(config_id)
+                    if gemm.workspace <= room:
+                        yield config_id
+
+    race.enter([default := gemm.id])
+    race.enter(chosen_in_turn(time.monotonic() + budget_s))
+    return {"config_id": race.winner(default)}
 
 
 def add_gemm(

@@ -56,6 +56,15 @@ def sound_algorithms(device: Device, dtype: DType) -> int:
     return 36 if dtype is F16 and device.capability == (9, 0) else SIZE_LIMIT
 
 
+def can_skip_slow_kernels(device: Device, dtype: DType) -> bool:
+    """Whether to show the library a ReLU with a threshold while it lists its algorithms.
+
+    The 16 unsound ones cannot do that, and listing them costs each plan 0.2 s and 22 MB. It is
+    known only of this release that a plan then takes the epilogue as it is set afterwards.
+    """
+    return sound_algorithms(device, dtype) < SIZE_LIMIT and splt.library.version == (0, 8, 0)
+
+
 class Owner:
     """A base for objects that own descriptors of cuSPARSELt.
 
