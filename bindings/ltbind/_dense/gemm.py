@@ -27,9 +27,8 @@ class Gemm:
         self.descriptors, self.problem = descriptors, descriptors.problem
         self.algorithms = Algorithms(descriptors)
         self.tuned: Algorithm | None = None
-        self._lock = (
-            threading.Lock()
-        )  # cffi releases the GIL between setting a pointer and using it
+        # cffi releases the GIL between setting a pointer and the launch that reads it.
+        self._lock = threading.Lock()
         self._pointers = {name: lt.ffi.new("uintptr_t *") for name, _ in self.problem.pointers}
 
     def step(
@@ -74,11 +73,8 @@ class Gemm:
         )
 
     def _with_pointers(self, launch: Step, arrays: Arrays) -> Step:
-        write, desc, lock = (
-            lt.raw.cublasLtMatmulDescSetAttribute,
-            self.descriptors.desc._ptr,
-            self._lock,
-        )
+        write = lt.raw.cublasLtMatmulDescSetAttribute
+        desc, lock = self.descriptors.desc._ptr, self._lock
         pointers = [
             (int(lt.MatmulDescAttribute[POINTERS[name]]), cell, view.slot, view.offset)
             for name, cell in self._pointers.items()
@@ -138,10 +134,8 @@ def add_gemm(
 ) -> None:
     """Plan `arrays.d`. Raises NoAlgorithm if the library cannot compute it."""
     device = builder.device
-    limit = options.workspace_limit
-    limit = scratch.workspace_size(device) if limit is None else limit
     for part in pieces(arrays, modes):
-        problem = Problem.of(part, options, modes, c_dtype, limit)
+        problem = Problem.of(part, options, modes, c_dtype, options.workspace(device))
         plans, key = device.state.plans, (device, problem)
         gemm: Gemm = plans.get(key) or plans.add(key, Gemm(Descriptors(device, problem)))
         tuned = gemm.tune(builder, part, options) if options.tune else None

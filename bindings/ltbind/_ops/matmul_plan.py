@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from functools import partial
 from typing import Any, TypeVar
 
 from ltbind._ops.matmul import Form, gather
@@ -66,13 +67,7 @@ class MatmulPlan(Plan):
             options = options._replace(out_dtype=arrays.describe("out", out).dtype)
         self._scalars, self._stream = scalars.parse(alpha, beta, "c", c is not None), stream
         self._form, examples = gather(a, b, c, bias, scales, None)
-        self._expected = tuple(
-            Expected(
-                name, operand.dtype, None if dynamic or name[:6] == "scales" else operand.shape
-            )
-            for name, example in zip(self._form.names, examples, strict=True)
-            for operand in [arrays.describe(name, example)]
-        )
+        self._expected = tuple(map(partial(_expected, dynamic), self._form.names, examples))
         self._options = options
         self._sites: Cache[Form, Site] = Cache(_FORM_LIMIT)
         call = self._resolve(a, b, c=c, bias=bias, scales=scales, out=out)
@@ -156,10 +151,10 @@ class MatmulPlan(Plan):
 
     def _numbers(self, alpha: Any, beta: Any) -> Scalars:
         has_c, (own_alpha, own_beta) = "c" in self._form.names, self._scalars
-        alpha, beta = (
-            own_alpha if alpha is None else alpha,
-            own_beta if beta is None and has_c else beta,
-        )
+        if alpha is None:
+            alpha = own_alpha
+        if beta is None and has_c:
+            beta = own_beta
         return scalars.parse(alpha, beta, "c", has_c)
 
     def _resolve(
@@ -182,16 +177,22 @@ class MatmulPlan(Plan):
     def _site(self, form: Form) -> Site:
         self._check_side()
         own = self._form
-        for name in sorted({*own.names} ^ {*form.names} - {"out"}):
+        if different := {*own.names} ^ {*form.names} - {"out"}:
+            name = min(different)
             had, has = ("with", "lacks") if name in own.names else ("without", "has")
             raise ValueError(f"the plan was made {had} {name}, but this call {has} it")
         if form.modes != own.modes:
             raise ValueError(f"the plan is for scale modes {own.modes}, not {form.modes}")
         for name, mine, given in zip("ab", own.formats, form.formats, strict=True):
-            if (mine and mine.dtype) is not (given and given.dtype) or (
-                mine != given and not self._options.dynamic
-            ):
+            alike = mine and given and mine.dtype is given.dtype and self._options.dynamic
+            if mine != given and not alike:
                 raise TypeError(
                     f"{name} is {given or 'dense'}, but the plan is for {mine or 'dense'}"
                 )
         return self._sites.add(form, site_for(form.operation(self._options, self._expected)))
+
+
+def _expected(dynamic: bool, name: str, example: Any) -> Expected:
+    """A scale may change its axes of length 1, so its shape is left to the planner."""
+    dtype, shape = arrays.describe(name, example)[:2]
+    return Expected(name, dtype, None if dynamic or name.startswith("scales.") else shape)

@@ -3,7 +3,9 @@
 from typing import Any, NamedTuple
 
 from ltbind._runtime import arguments, dtypes
+from ltbind._runtime.context import Device
 from ltbind._runtime.dtypes import DType
+from ltbind._runtime.scratch import workspace_size
 
 BUDGET_S = 1.0  # for a search that `tune=True` asks for
 
@@ -19,6 +21,10 @@ class Options(NamedTuple):
     workspace_limit: int | None = None
     budget_s: float = BUDGET_S
     dynamic: bool = False  # many row counts will come, so they share their searches
+
+    def workspace(self, device: Device) -> int:
+        """The bytes that an algorithm may use."""
+        return workspace_size(device) if self.workspace_limit is None else self.workspace_limit
 
 
 def parse(

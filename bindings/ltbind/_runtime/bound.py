@@ -41,7 +41,8 @@ class Bound:
 
     def rebind(self, **changes: Any) -> None:
         """Replace some of the arguments of `bind`. If that fails, the old ones stay."""
-        for name in changes.keys() - self._arguments.keys():
+        if unknown := changes.keys() - self._arguments.keys():
+            name = min(unknown)
             raise TypeError(f"rebind() has no argument {name!r}.{nearest(name, self._arguments)}")
         arguments = self._arguments | changes
         if self._made_out and "out" not in changes:

@@ -75,13 +75,12 @@ I64 = DType("int64", 8, 24)
 FP8 = (E4M3, E5M2)
 NARROW = (E4M3, E5M2, I8)
 FLOATS = (F16, BF16, F32, F64)
-REAL_PART = {C64: F32, C128: F64}
 
 BY_NAME = {t.name: t for t in (*FLOATS, *NARROW, C64, C128, U8, I32, I64)}
 _TYPED = {
     **BY_NAME,
     **dict.fromkeys(("fp16", "f16", "half"), F16),
-    **dict.fromkeys(("bf16",), BF16),
+    "bf16": BF16,
     **dict.fromkeys(("fp32", "f32", "single"), F32),
     **dict.fromkeys(("fp64", "f64", "double"), F64),
     **dict.fromkeys(("e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn"), E4M3),

@@ -16,6 +16,9 @@ class Format(NamedTuple):
     shape: Shape  # [..., n, k], whether transposed or not
     transposed: bool
 
+    def __str__(self) -> str:
+        return f"a compressed {self.dtype}{list(self.shape)}" + ", transposed" * self.transposed
+
     @property
     def seen_shape(self) -> Shape:
         *batch, n, k = self.shape

@@ -197,12 +197,10 @@ def add_gemm(
 ) -> None:
     """Plan launches that differ in their addresses only. A refusal is a StatusError."""
     device, (a, _, d, c, bias, scale) = builder.device, calls[0]
-    limit = options.workspace_limit
-    limit = scratch.workspace_size(device) if limit is None else limit
     (m, k), n = a.shape, d.shape[1]
     problem = Problem(
         *(m, n, k, a.dtype, b_dtype, d.dtype, a.strides[0], d.strides[0]),
-        *(bias and bias.dtype, options.activation, bool(scale), limit),
+        *(bias and bias.dtype, options.activation, bool(scale), options.workspace(device)),
     )
     library, searched = f"cusparseLt {dotted(splt.library.version)}", options.tune is not False
     plans, key = device.state.plans, (device, problem, searched)

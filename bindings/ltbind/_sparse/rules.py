@@ -33,7 +33,7 @@ def needs(p: Product) -> Needs:
     who, rows, others = "cuSPARSELt", dense_multiple(p.dtype), sparse_multiple(p.dtype)
     coarse = 1 << max(p.m.bit_length() - 4, 0)
     if p.m % rows and coarse > rows and not p.options.strict:
-        # The rows are copied anyway, and each new count would cost a plan of some milliseconds.
+        # The rows are copied anyway, and each new count would cost a plan.
         who, rows = "a plan of cuSPARSELt that nearby row counts share", coarse
     return Needs(who, (rows, others, others), ALIGNMENT, (True, True))
 
