@@ -209,6 +209,14 @@ def test_a_plan_checks_its_arrays(gpu):
     check(gpu, result, smaller, *weights, **options)
 
 
+@pytest.mark.parametrize("stride", [[2, 1], np.array([2, 1]), (np.int8(2), np.uint64(1))])
+def test_options_as_people_type_them(gpu, stride):
+    arrays, _ = example("Hopper kernel")
+    typed = {"stride": stride, "padding": np.int64(1), "groups": np.int32(1), "activation": "ReLU"}
+    result = ltbind.conv2d(*map(gpu.put, arrays), **typed)
+    check(gpu, result, *arrays, stride=(2, 1), padding=1, activation="relu")
+
+
 def zeros(*shape, dtype=np.float16):
     return np.zeros(shape, dtype)
 
@@ -224,6 +232,7 @@ def zeros(*shape, dtype=np.float16):
         ({"stride": 0}, ValueError, "stride must be at least 1, not 0"),
         ({"stride": (1, 0)}, ValueError, "stride must be at least 1, not 0"),
         ({"stride": (1, 1, 1)}, ValueError, "stride must be an integer or a pair"),
+        ({"stride": [2]}, ValueError, "stride must be an integer or a pair"),
         ({"stride": 1.0}, TypeError, "stride must be an integer"),
         ({"padding": -1}, ValueError, "padding must be at least 0"),
         ({"padding": "same"}, TypeError, "padding must be an integer"),

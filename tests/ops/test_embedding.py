@@ -148,6 +148,15 @@ def test_a_plan_checks_its_arrays(gpu):
     assert_same_bits(gpu.get(result), table[indices[:5]])
 
 
+def test_a_plan_checks_its_own_table_too(emulated):
+    indices, table = example()
+    plan = ltbind.EmbeddingPlan(indices, table)
+    plan(indices)
+    table.resize((100, 12), refcheck=False)
+    with pytest.raises(ValueError, match=r"weight has shape \(100, 12\), but the plan is for"):
+        plan(indices)
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

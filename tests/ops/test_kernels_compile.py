@@ -12,8 +12,8 @@ HOPPER = {"WARPGROUPS": 2, "STEP": 32, "PIXELS": 32, "SPLIT": 2, "STAGES": 4}
 @pytest.mark.parametrize(
     ("name", "capability", "defines"),
     [
-        ("gather", (7, 5), {"UNIT": 16, "THREADS": 256, "LOADS": 2}),
-        ("conv_depthwise", (7, 5), {"ELEMENT": F16.code, "VECTOR": 8, "ROWS": 4}),
+        ("gather", (7, 5), {"UNIT": 16, "THREADS": 128, "LOADS": 4}),
+        ("conv_depthwise", (7, 5), {"ELEMENT": F16.code, "VECTOR": 8, "ROWS": 2}),
         ("conv_tiled", (7, 5), {"ELEMENT": BF16.code, **TILED}),
         ("conv_tiled", (8, 0), {"ELEMENT": F16.code, **TILED}),
         ("conv_tiled", (12, 0), {"ELEMENT": F32.code, **TILED}),

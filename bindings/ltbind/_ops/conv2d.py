@@ -81,7 +81,8 @@ class Conv2dPlan(WeightedPlan):
         self._weights[0] = _arranged(weight, options.groups, stream)
         if self._weights[0] is not weight:
             kept = options._replace(kept_shape=described["weight"].shape)
-            self._own = self._own._replace(options=kept)
+            others = tuple(e for e in self._own.expected if e.name != "weight")
+            self._own = self._own._replace(options=kept, expected=others)
         call = self._resolve(x, None, None, out, stream)
         self._program = call.site.program(call.arrays, stream)
 

@@ -33,8 +33,7 @@ class WeightedPlan(Plan):
         if arguments.flag("dynamic", dynamic):
             first = first._replace(shape=None)
         names = tuple(examples)
-        self._given = Operation(planner, options, names, (first, *weights))
-        self._own = self._given._replace(expected=(first,))
+        self._given = self._own = Operation(planner, options, names, (first, *weights))
         self._weights = [examples[name] for name in names[1:]]
         self._sites: dict[tuple[bool, bool], Site] = {}
         self._stream = stream

@@ -34,7 +34,8 @@ def parse(stride: Any, padding: Any, dilation: Any, groups: Any, activation: Any
 
 
 def _pair(name: str, value: Any, least: int) -> Pair:
-    both = value if isinstance(value, tuple | list) else (value, value)
+    several = isinstance(value, tuple | list) or getattr(value, "ndim", 0)
+    both = value if several else (value, value)
     if len(both) != 2:
         raise ValueError(f"{name} must be an integer or a pair (height, width), not {value!r}")
     return _at_least(name, both[0], least), _at_least(name, both[1], least)
