@@ -18,18 +18,26 @@ COMPARISONS = (
     Comparison(_EMBEDDING, "embedding", "ltbind", "copy"),
     Comparison(_CONV, "conv2d", "ltbind", "PyTorch", 1.0, 1.5),
     Comparison(_CONV, "conv2d", "ltbind", "cuDNN fused"),
+    *(
+        Comparison(f"GPU time, `conv2d` {case}", str(case), "ltbind", peer)
+        for case in ops.OTHERS
+        for peer in ("PyTorch", "cuDNN fused")
+    ),
 )
 
 
 def measure(budget_s: float) -> Iterator[Timing]:
     (calls,) = ops.embedding(_untimed, LOOKUPS).values()
     yield Timing("embedding", (LOOKUPS,), timing.gpu_times(_contenders(calls), range(COPIES)))
-    for case, calls in zip(ops.RESNET, ops.conv2d(_untimed, ops.RESNET).values(), strict=True):
+    for case in (*ops.RESNET, *ops.OTHERS):
+        (calls,) = ops.conv2d(_untimed, [case]).values()
         with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
             contenders = _contenders(calls)
             timing.check(contenders, None, contenders["PyTorch"](None), TOLERANCE)
             times = timing.gpu_times(contenders, range(COPIES))
-        yield Timing("conv2d", (case.channels, case.side), times)
+        yield Timing(
+            "conv2d" if case in ops.RESNET else str(case), (case.channels, case.side), times
+        )
 
 
 def _untimed(call: Any) -> Any:

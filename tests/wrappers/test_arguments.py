@@ -47,7 +47,7 @@ REFUSED = [
     ({"stream": 7}, ValueError, "not the handle of a CUDA stream"),
     ({"stream": "default"}, TypeError, "stream must be"),
     ({"scales": {"a": 1}}, TypeError, "must be an ltbind.ScaleSet"),
-    ({"scales": ScaleSet(a=0.5)}, TypeError, "scales.a must be .* not float"),
+    ({"scales": ScaleSet(a=0.5)}, TypeError, "scales.a must be .* not a single float"),
     ({"scales": ScaleSet(a=ones(1))}, TypeError, "scales are float32"),
     ({"scales": ScaleSet(a=ones(4, dtype="f4"))}, ValueError, "never guessed"),
     (

@@ -59,7 +59,7 @@ def _find(name: str, array: Any) -> Kind | Foreign:
         return DLPACK
     raise TypeError(
         f"{name} must be a torch, CuPy or NumPy array or a DLPack producer, "
-        f"not {type(array).__name__}"
+        f"not {'a single ' * np.isscalar(array)}{type(array).__name__}"
         + ". A factor that is a number goes in alpha."
         * ("scale" in name and np.isscalar(array))
     )
