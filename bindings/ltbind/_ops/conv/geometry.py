@@ -34,7 +34,7 @@ def parse(stride: Any, padding: Any, dilation: Any, groups: Any, activation: Any
 
 
 def _pair(name: str, value: Any, least: int) -> Pair:
-    several = isinstance(value, tuple | list) or getattr(value, "ndim", 0)
+    several = isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
     both = value if several else (value, value)
     if len(both) != 2:
         raise ValueError(f"{name} must be an integer or a pair (height, width), not {value!r}")
