@@ -12,6 +12,9 @@ from ltbind._runtime.scratch import ALIGNMENT
 from ltbind._runtime.views import Shape, View, round_up
 from ltbind._sparse import library
 
+# Kernels whose tile is longer than k read metadata past the size that the library reports.
+_OVERREAD = 4096
+
 
 class PatternError(ValueError):
     """A weight is not pruned."""
@@ -79,7 +82,7 @@ def plan_check(builder: Builder, compress: bool) -> None:
     if not compress:
         return
     library.check_can_multiply(builder.device, source.dtype)
-    size = round_up(calls.size, ALIGNMENT)
+    size = round_up(calls.size + _OVERREAD, ALIGNMENT)
     target = builder.result(U8, (*shape[:-2], size)).regroup((source.shape[0], size))
     buffer = builder.scratch(U8, (calls.buffer_size,))
 

@@ -49,7 +49,7 @@ DEVICE u32 team_max(u32 value, int team) {
         value = max(value, __shfl_xor_sync(~0u, value, apart));
     }
     if (team <= 32) return value;
-    of_warp[threadIdx.x / 32] = value;
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
     __syncthreads();
     UNROLL for (int warp = 0; warp < THREADS / 32; ++warp) value = max(value, of_warp[warp]);
     return value;
