@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 from ltbind import lt
 from ltbind._dense.problem import Descriptors, Problem
 from ltbind._errors import StatusError
-
-Config = dict[str, int]
+from ltbind._runtime.store_file import Config
 
 FIELDS = (
     *("id", "tile_id", "stages_id", "cluster_shape_id", "inner_shape_id"),
     *("custom_option", "cta_swizzling", "splitk_num", "reduction_scheme"),
 )
-_REFUSALS = (7, 8, 15)  # invalid value, architecture mismatch, not supported
+_REFUSALS = (lt.Status.INVALID_VALUE, lt.Status.ARCH_MISMATCH, lt.Status.NOT_SUPPORTED)
 _NO_REDUCTION, _IN_COMPUTE_TYPE = 0, 2  # the other schemes round partial sums to the result's type
 _REFERENCE_ROWS = 4096
 _SHORTER_K = (1024, 4096)

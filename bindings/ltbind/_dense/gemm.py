@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from ltbind import lt
-from ltbind._dense.algorithms import Algorithm, Algorithms, Config
+from ltbind._dense.algorithms import Algorithm, Algorithms
 from ltbind._dense.pieces import pieces
 from ltbind._dense.problem import POINTERS, Arrays, Descriptors, Problem
 from ltbind._generated import cublaslt_api
@@ -15,6 +15,7 @@ from ltbind._runtime import native, scratch, tuner
 from ltbind._runtime.builder import Builder, Step
 from ltbind._runtime.dtypes import DType
 from ltbind._runtime.scalars import BOTH, UNIT, Applies, Scalars, in_c
+from ltbind._runtime.store_file import Config
 from ltbind._runtime.views import View
 
 _KINDS = "ppppppppppppppnp"

@@ -68,7 +68,7 @@ def _route(builder: Builder, p: Product, needs: Needs, finish: tuple[str, str] |
         arrays = Arrays(a, b, d, c, bias, scale_a, scale_b, scale_d, p.amax)
         add_gemm(builder, arrays, p.options, modes, rules.c_dtype(p), BOTH)
         return
-    sums = fit.sums(p.accumulator)
+    sums = fit.sums(p.dtype.accumulator)
     arrays = Arrays(a, b, sums, c, None, scale_a, scale_b)
     options = p.options._replace(activation=None)
     add_gemm(builder, arrays, options, modes, sums.dtype, BOTH if p.dtype.parts == 2 else NEITHER)

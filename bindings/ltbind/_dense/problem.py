@@ -8,7 +8,7 @@ from ltbind._product.layout import Matrix, matrix_of
 from ltbind._product.options import Options
 from ltbind._product.scales import mode_attribute
 from ltbind._runtime.context import Device
-from ltbind._runtime.dtypes import C128, F32, F64, I8, I32, DType
+from ltbind._runtime.dtypes import C128, F64, I8, DType
 from ltbind._runtime.views import View
 
 
@@ -87,8 +87,7 @@ class Problem(NamedTuple):
 
     @property
     def scalar_dtype(self) -> DType:
-        dtype = self.a.dtype
-        return I32 if dtype is I8 else dtype if dtype is F64 or dtype.parts == 2 else F32
+        return self.a.dtype.accumulator
 
     @property
     def compute_type(self) -> lt.ComputeType:

@@ -10,7 +10,7 @@ from ltbind._product.layout import Matrix, matrix_of
 from ltbind._runtime import arguments, dtypes, elementwise, planning
 from ltbind._runtime import scalars as numbers
 from ltbind._runtime.builder import Builder
-from ltbind._runtime.dtypes import C64, C128, F32, F64, FLOATS, I8, I32, DType
+from ltbind._runtime.dtypes import C64, C128, FLOATS, I8, I32, DType
 from ltbind._runtime.planning import Operation
 from ltbind._runtime.scalars import Scalars
 from ltbind._runtime.site import site_for
@@ -96,7 +96,7 @@ class _Transform(Owner):
     ) -> None:
         super().__init__(builder.device)
         (batch, rows, columns), dtype = shape, views[0].dtype
-        self._views, self._scalar = views, dtype if dtype is F64 or dtype.parts == 2 else F32
+        self._views, self._scalar = views, dtype.accumulator
         self._layouts = [self.layout(matrix, rows, columns, batch) for matrix in matrices]
         a, b = (int(matrix.row_major != matrices[2].row_major) for matrix in matrices[:2])
         self._both, self._a, self._b = (self._descriptor(*ops) for ops in ((a, b), (a, 0), (b, 0)))

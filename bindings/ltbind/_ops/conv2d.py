@@ -9,6 +9,7 @@ from ltbind._ops.weighted import WeightedPlan
 from ltbind._runtime import arrays
 from ltbind._runtime.arrays.kind import Kind
 from ltbind._runtime.bound import Bound, Call
+from ltbind._runtime.plan import array_mismatch
 from ltbind._runtime.planning import Operation
 from ltbind._runtime.site import Site, site_for
 from ltbind._runtime.views import View, alignment_of
@@ -111,8 +112,7 @@ class Conv2dPlan(WeightedPlan):
         if weight is None and bias is None:
             return self._call(x, None, out, stream)
         if (bias is not None) != ("bias" in self._given.names):
-            had, has = ("with", "lacks") if bias is None else ("without", "has")
-            raise ValueError(f"the plan was made {had} bias, but this call {has} it")
+            raise array_mismatch("bias", made_with=bias is None)
         if weight is None:
             raise ValueError("bias is given without weight. Pass both, or neither for the plan's.")
         return self._call(x, [weight] if bias is None else [weight, bias], out, stream)

@@ -11,7 +11,7 @@ from ltbind._product.scales import ScaleSet
 from ltbind._runtime import arguments, arrays, context, scalars
 from ltbind._runtime.bound import Bound, Call
 from ltbind._runtime.cache import Cache
-from ltbind._runtime.plan import Plan
+from ltbind._runtime.plan import Plan, array_mismatch
 from ltbind._runtime.planning import Expected
 from ltbind._runtime.scalars import Scalars
 from ltbind._runtime.site import Site, site_for
@@ -179,8 +179,7 @@ class MatmulPlan(Plan):
         own = self._form
         if different := {*own.names} ^ {*form.names} - {"out"}:
             name = min(different)
-            had, has = ("with", "lacks") if name in own.names else ("without", "has")
-            raise ValueError(f"the plan was made {had} {name}, but this call {has} it")
+            raise array_mismatch(name, made_with=name in own.names)
         if form.modes != own.modes:
             raise ValueError(f"the plan is for scale modes {own.modes}, not {form.modes}")
         for name, mine, given in zip("ab", own.formats, form.formats, strict=True):

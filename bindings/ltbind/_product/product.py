@@ -6,10 +6,10 @@ from typing import NamedTuple
 from ltbind._product.options import Options
 from ltbind._runtime import elementwise
 from ltbind._runtime.builder import Builder
-from ltbind._runtime.dtypes import F32, F64, I8, I32, DType
+from ltbind._runtime.dtypes import DType
 from ltbind._runtime.planning import through_scratch
 from ltbind._runtime.scalars import BOTH, Applies
-from ltbind._runtime.views import Shape, View
+from ltbind._runtime.views import View
 
 BLOCK_MODES = ("1x128", "128x128")
 
@@ -73,19 +73,9 @@ class Product(NamedTuple):
         return bool(self.a.scale or self.b.scale)
 
     @property
-    def accumulator(self) -> DType:
-        """The type of the sums."""
-        if self.dtype is I8:
-            return I32
-        return self.dtype if self.dtype is F64 or self.dtype.parts == 2 else F32
-
-    @property
     def has_row_bias(self) -> bool:
         """Whether the bias differs between rows, as it does once the product is transposed."""
-        bias = self.bias
-        return bool(
-            bias and any(s and n > 1 for n, s in zip(bias.shape[:-1], bias.strides, strict=False))
-        )
+        return bool(self.bias and _varies_before(self.bias, -1))
 
     def transposed(self) -> "Product":
         c, bias = (view and view.mT for view in (self.c, self.bias))
@@ -108,12 +98,15 @@ class Product(NamedTuple):
         elementwise.finish(builder, self.d, terms, self.options.activation, applies=applies)
 
 
+def _varies_before(view: View, axis: int) -> bool:
+    """Whether the view is more than a broadcast along the axes before this one."""
+    return any(s and n > 1 for n, s in zip(view.shape[:axis], view.strides[:axis], strict=True))
+
+
 def shares_b(product: Product) -> bool:
     """Whether the batches can become more rows of `a`."""
     views = [view for view in (product.b.values, product.b.scale) if view]
-    same = not any(
-        s and n > 1 for v in views for n, s in zip(v.shape[:-2], v.strides, strict=False)
-    )
+    same = not any(_varies_before(view, -2) for view in views)
     return same and (product.a.mode != "128x128" or product.batch == 1)
 
 
@@ -121,12 +114,9 @@ def flatten(builder: Builder, product: Product, *, fold: bool, keep_b: bool = Fa
     """Give every view the shape `[batch, rows, columns]`. With `fold`, batches become rows."""
     batch, leading = product.batch, product.d.shape[:-2]
 
-    def shape_of(view: View, folded: bool) -> Shape:
+    def flat(name: str, view: View) -> View:
         rows, columns = view.shape[-2:]
-        return (1, batch * rows, columns) if folded else (batch, rows, columns)
-
-    def flat(name: str, view: View, folded: bool = fold) -> View:
-        shape = shape_of(view, folded)
+        shape = (1, batch * rows, columns) if fold else (batch, rows, columns)
         if reshaped := view.reshape(shape):
             return reshaped
         why = f"its batches {leading} are not evenly spaced (strides {view.strides})"

@@ -37,6 +37,13 @@ class DType:
             return 1
         return ((1 << self.exponent_bits - 1) - 1) << self.mantissa_bits
 
+    @property
+    def accumulator(self) -> "DType":
+        """The type in which cuBLASLt adds products of this one, and takes alpha and beta."""
+        if self is I8:
+            return I32
+        return self if self is F64 or self.parts == 2 else F32
+
     def holds(self, other: "DType") -> bool:
         """Whether every value of `other` is a value of this type."""
         return self is other or (

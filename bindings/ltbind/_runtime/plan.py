@@ -30,3 +30,9 @@ class Plan(Owned):
     def explain(self) -> str:
         """Which algorithm runs for the example arrays, which steps were added, and why."""
         return self._program.explain()
+
+
+def array_mismatch(name: str, made_with: bool) -> ValueError:
+    """The error for a call that lacks one of its plan's arrays, or has one more."""
+    had, has = ("with", "lacks") if made_with else ("without", "has")
+    return ValueError(f"the plan was made {had} {name}, but this call {has} it")

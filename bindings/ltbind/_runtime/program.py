@@ -19,7 +19,7 @@ class Program:
         self.address = kind.address
         self.last_addresses: list[int] = []  # known to be aligned and not to overlap
         self.current_stream = kind.stream_reader(device)
-        self.views, self.results = builder.views, builder.results
+        self.results = builder.results
         self.makers = [kind.maker(result, device) for result in builder.results]
         self.scratch_size, self.waits = builder.scratch_size, builder.waits
         self._scalar_dtype = builder.scalar_dtype

@@ -11,11 +11,11 @@ from ltbind._runtime.builder import Builder, Step
 from ltbind._runtime.dtypes import U8
 from ltbind._runtime.scalars import Scalars
 from ltbind._runtime.scratch import ALIGNMENT, Scratch
+from ltbind._runtime.store_file import Config
 from ltbind._runtime.streams import Graph
 from ltbind._runtime.views import FULL_ALIGNMENT, View, round_up
 
 T = TypeVar("T")
-Config = dict[str, int]
 
 _FINALISTS, _ROUNDS = 4, 7
 _MARGIN = 0.99  # a winner must beat the default by more than the noise

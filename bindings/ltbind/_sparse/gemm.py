@@ -16,7 +16,7 @@ from ltbind._runtime.builder import Builder, Step
 from ltbind._runtime.context import Device
 from ltbind._runtime.dtypes import F32, I8, U8, DType
 from ltbind._runtime.scalars import BOTH, UNIT, Applies, Scalars, in_c
-from ltbind._runtime.tuner import Config
+from ltbind._runtime.store_file import Config
 from ltbind._runtime.views import View, dense_strides
 from ltbind._sparse.library import Owner, Weight, can_skip_slow_kernels, sound_algorithms
 

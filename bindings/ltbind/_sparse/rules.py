@@ -22,7 +22,7 @@ def result_dtypes(p: Product) -> tuple[DType, ...]:
 
 
 def sums_dtype(p: Product) -> DType:
-    return p.dtype if p.dtype.size == 2 else p.accumulator
+    return p.dtype if p.dtype.size == 2 else p.dtype.accumulator
 
 
 def bias_dtype(p: Product) -> DType:
