@@ -3,6 +3,7 @@
 import gc
 
 import numpy as np
+import pytest
 
 import ltbind
 from ltbind._arrays.numpy import STAGED
@@ -91,3 +92,27 @@ def test_an_equal_plan_finds_its_program_however_many_others_came_between(emulat
         ltbind.MatmulPlan(a, a)
         dispatcher_for.cache_clear()
     assert ltbind.cache_info()["programs"].size == 1
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_a_layer_plans_once_for_eight_row_counts(gpu, torch, dtype):
+    def draw(*shape):
+        place = "cuda" if gpu.real else "cpu"
+        return torch.randint(-2, 3, shape, device=place).to(getattr(torch, dtype))
+
+    x, w, bias = draw(200, 64), draw(40, 64), draw(40)
+    layer, expected = ltbind.Linear(w, bias), x @ w.T + bias
+    ltbind.clear_caches()
+    for rows in np.random.default_rng(0).permutation(range(17, 201)):
+        assert torch.equal(layer(x[:rows]), expected[:rows])
+    assert ltbind.cache_info()["programs"].misses == (200 - 16) // 8
+
+    for shape in ((4, 6), (2, 10), (3, 7), (3, 7)):
+        rows = shape[0] * shape[1]
+        assert torch.equal(layer(x[:rows].view(*shape, 64)), expected[:rows].view(*shape, 40))
+    assert torch.equal(layer(x[:42:2]), expected[:42:2])
+    turned = x[:21].view(7, 3, 64).transpose(0, 1)
+    assert torch.equal(layer(turned), expected[:21].view(7, 3, 40).transpose(0, 1))
+    for wrong in (x[:42, :32].contiguous(), x[0, 0], [1.0]):
+        with pytest.raises((TypeError, ValueError), match=r"\bx\b"):
+            layer(wrong)

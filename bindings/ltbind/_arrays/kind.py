@@ -1,7 +1,7 @@
 """What ltbind needs to know of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -100,6 +100,14 @@ class Kind(Allocator, ABC):
             return list(map(self.address, others))
 
         return matches
+
+    def band_matcher(
+        self, roles: Roles, arrays: Sequence[Any], sizes: Container[int]
+    ) -> Matcher | None:
+        """Like `matcher`, but the first array may have other leading sizes, if it is dense and its
+        element count is one of `sizes`. None if the library has no quick way to tell.
+        """
+        return None
 
     def prepare(self, builder: Any) -> None:
         """Plan what must come before and after any operator's steps."""

@@ -1,6 +1,6 @@
 """torch tensors. A few private functions of torch save microseconds; each has a public twin."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from threading import Thread
@@ -62,17 +62,19 @@ class Torch(Kind):
 
     def matcher(self, roles: Roles, arrays: Sequence[Any]) -> Matcher:
         guard = torch_guards.matcher(arrays)
-        if guard is None:
-            return super().matcher(roles, arrays)
-        if not any(x.requires_grad for x in arrays):
-            return guard
+        return _with_gradients(guard, roles, arrays) if guard else super().matcher(roles, arrays)
+
+    def band_matcher(
+        self, roles: Roles, arrays: Sequence[Any], sizes: Container[int]
+    ) -> Matcher | None:
+        if not (guard := torch_guards.matcher(arrays, any_rows=True)):
+            return None
 
         def matches(others: Sequence[Any]) -> list[int] | None:
-            if addresses := guard(others):
-                torch_state.check_gradients(roles, others)
-            return addresses
+            x, addresses = others[0], guard(others)
+            return addresses if addresses and x.numel() in sizes and x.is_contiguous() else None
 
-        return matches
+        return _with_gradients(matches, roles, arrays)
 
     def maker(self, result: Result, device: Device) -> Callable[[Any], Any]:
         shape, strides = result.shape, dense_strides(result.shape, result.order)
@@ -122,6 +124,18 @@ class Torch(Kind):
 
     def graph_keeps_memory(self) -> bool:
         return True
+
+
+def _with_gradients(guard: Matcher, roles: Roles, arrays: Sequence[Any]) -> Matcher:
+    if not any(x.requires_grad for x in arrays):
+        return guard
+
+    def matches(others: Sequence[Any]) -> list[int] | None:
+        if addresses := guard(others):
+            torch_state.check_gradients(roles, others)
+        return addresses
+
+    return matches
 
 
 TORCH = Torch()

@@ -19,15 +19,19 @@ private = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 _count_modes = torch._C._len_torch_dispatch_stack
 
 
-def matcher(tensors: Sequence[Any]) -> Matcher | None:
-    """Matches only tensors like these, in a thread whose state is like this one's."""
+def matcher(tensors: Sequence[Any], any_rows: bool = False) -> Matcher | None:
+    """Matches only tensors like these, in a thread whose state is like this one's.
+
+    With `any_rows`, the first may have any strides, and any sizes but its last.
+    """
     if not _can_guard():
         return None
-    guard = _guard(*tensors)
+    free = tensors[0] if any_rows else None
+    guard = _guard(*tensors, free=free)
     if _is_below_autograd():
         # A dispatch mode's handler looks the same, but there a conjugate's guard fails.
         sentinel = _samples()[1]
-        guard = partial(_guard(sentinel, *tensors), sentinel)
+        guard = partial(_guard(sentinel, *tensors, free=free), sentinel)
 
     matches = MethodType(_matches, guard)  # a tenth of a closure's size, and as quick
     return matches if matches(tensors) else None  # a guard refuses one tensor twice
@@ -53,10 +57,16 @@ def _is_below_autograd() -> bool:
     return excluded or torch.is_inference_mode_enabled()
 
 
-def _guard(*tensors: Any) -> Callable[..., bool]:
+def _guard(*tensors: Any, free: Any = None) -> Callable[..., bool]:
     guards: Any = private
+    sizes = strides = None
+    if free is not None:
+        sizes = [
+            [*[None] * (x.ndim - 1), x.shape[-1]] if x is free else [*x.shape] for x in tensors
+        ]
+        strides = [[None] * x.ndim if x is free else [*x.stride()] for x in tensors]
     check: Callable[..., bool] = guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     ).check
     return check
 

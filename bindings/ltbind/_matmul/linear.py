@@ -205,6 +205,7 @@ def _plan(builder: Builder, layer: _Layer) -> None:
     if x.shape[-1:] != layer.shape[1:]:
         raise ValueError(f"x has shape {x.shape}, but the weight needs [..., {layer.shape[1]}]")
     builder.reads_private = True
+    builder.may_band = x.is_dense() and "out" not in builder.views
     b, vector = _weight(builder, layer), len(x.shape) == 1
     if layer.input_dtype and x.dtype in FLOATS:
         if scale:

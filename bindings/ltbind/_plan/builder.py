@@ -43,6 +43,10 @@ class Builder:
         self.views, self.overlaps, self.roles, self.strict = views, overlaps, roles, strict
         self.steps: list[Step] = []
         self.library_steps: list[Step] = []  # those that go through the CUDA runtime alone
+        self.may_band = False  # the first array and the new result are dense, and share their rows
+        # If set, it does all the steps' work at any row count of the band, which follows the
+        # result's address.
+        self.band_step: Step | None = None
         self.last_steps: list[Callable[[], None]] = []
         self.notes: list[object] = []  # texts, or what `str` makes one of when it is asked for
         self.added: list[str] = []

@@ -1,6 +1,6 @@
 """A program: the steps of one operator for arrays of one description, ready to launch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ltbind._device import scratch, streams
@@ -38,6 +38,8 @@ class Program:
             self.scratch_size or self.waits or builder.holds_plans or builder.reads_private
         )
         self.launch: Step = self.enqueue if simple else _Careful(builder, self.enqueue).launch
+        self.launch_band = builder.band_step and _Careful(builder, builder.band_step).launch
+        self.run_band: Callable[..., Any] | None = None  # set by bands.py
         self.needs_context = builder.steps != builder.library_steps
 
     def check(self, scalars: Scalars) -> None:

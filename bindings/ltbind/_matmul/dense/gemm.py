@@ -4,6 +4,7 @@ import os
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -12,17 +13,18 @@ from ltbind._arrays.dtypes import DType
 from ltbind._device import scratch, streams
 from ltbind._device.context import Device
 from ltbind._library import faults
+from ltbind._library.errors import StatusError
 from ltbind._library.loading import Version, dotted
 from ltbind._matmul.dense.algorithm import Algorithm
 from ltbind._matmul.dense.algorithms import Algorithms, NoAlgorithm
 from ltbind._matmul.dense.hazards import TENSOR_CORE_FAMILY, VECTOR_FAMILY, is_vector
-from ltbind._matmul.dense.launch import Launch
+from ltbind._matmul.dense.launch import BandLaunch, Launch
 from ltbind._matmul.dense.native import Descriptors
 from ltbind._matmul.dense.pieces import is_huge, pieces
 from ltbind._matmul.dense.problem import Arrays, Problem, store_key
 from ltbind._matmul.options import Options
 from ltbind._matmul.scale_modes import Modes
-from ltbind._plan import caches
+from ltbind._plan import bands, caches
 from ltbind._plan.builder import NO_WORKSPACE, Builder, Step
 from ltbind._plan.scalars import Applies, Scalars
 from ltbind._tuning import tuner
@@ -116,14 +118,19 @@ def add_gemm(
     modes: Modes,
     c_dtype: DType,
     applies: Applies,
+    banded: bool = False,
 ) -> None:
-    """Plan `arrays.d`. Raises NoAlgorithm if the library cannot compute it."""
+    """Plan `arrays.d`. Raises NoAlgorithm if the library cannot compute it.
+
+    `banded` says that this is the whole program, at all row counts of its band.
+    """
     device = builder.device
     if is_huge(arrays.a, arrays.b, arrays.c, arrays.d):
         builder.avoided.append(faults.HUGE_SPANS)
     for part in pieces(arrays, modes):
         problem = Problem.of(part, activation, options, modes, c_dtype, options.workspace(device))
-        gemm = _GEMMS.once((device, problem), partial(_new_gemm, builder, problem))
+        for_band = _for_band(builder, problem) if banded else None
+        gemm = for_band or _gemm(builder, problem)
         tuned = gemm.tune(builder, part, options) if options.tune else None
         chosen = tuned or gemm.algorithms.offered[0]
         spare = [
@@ -132,7 +139,12 @@ def add_gemm(
             if a is not chosen and a.workspace <= chosen.workspace
         ]
         workspace = builder.workspace(chosen.workspace)
-        step = Launch(gemm.descriptors, part, [chosen, *spare], workspace, applies).step
+        if for_band:
+            launch = BandLaunch(gemm.descriptors, part, [chosen, *spare], workspace)
+            builder.band_step = launch.band_step
+            step: Step = partial(launch.band_step, rows=problem.m)
+        else:
+            step = Launch(gemm.descriptors, part, [chosen, *spare], workspace, applies).step
         avoided = [*gemm.algorithms.avoided]
         if _meets_zero_alpha(gemm, [chosen, *spare]):
             step = gemm.with_zero_alpha_apart(step, part, applies)
@@ -149,6 +161,21 @@ def add_gemm(
         builder.add(step, note)
         builder.library_steps.append(step)
         builder.avoided += avoided
+
+
+def _gemm(builder: Builder, problem: Problem) -> Gemm:
+    return _GEMMS.once((builder.device, problem), partial(_new_gemm, builder, problem))
+
+
+def _for_band(builder: Builder, problem: Problem) -> Gemm | None:
+    """That of the band's most rows, if its algorithm takes the fewest too, which are odd."""
+    band = bands.band_of(problem.m)
+    gemm = _gemm(builder, problem.with_rows(band[-1]))
+    d, chosen = Descriptors(builder.device, problem.with_rows(band[0])), gemm.algorithms.offered[0]
+    with suppress(StatusError):
+        found = lt.matmul_algo_check(d.handle, d.desc, *d.layouts, chosen.algo)
+        return gemm if found.workspace_size <= chosen.workspace else None
+    return None
 
 
 def _new_gemm(builder: Builder, problem: Problem) -> Gemm:

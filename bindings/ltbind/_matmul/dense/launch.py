@@ -1,6 +1,8 @@
 """The step that calls `cublasLtMatmul`."""
 
+import threading
 from collections.abc import Sequence
+from copy import copy
 from functools import lru_cache
 from typing import Any
 
@@ -8,10 +10,12 @@ from ltbind import lt
 from ltbind._arrays.views import View
 from ltbind._generated.cublaslt_api import _calls as calls
 from ltbind._matmul.dense.algorithm import Algorithm
-from ltbind._matmul.dense.native import Descriptors
+from ltbind._matmul.dense.native import Descriptors, new_layout
 from ltbind._matmul.dense.problem import POINTERS, Arrays
 from ltbind._plan.builder import Step
 from ltbind._plan.scalars import BOTH, UNIT, Applies, Scalars, in_c
+
+_COLUMNS = int(lt.MatrixLayoutAttribute.COLS)  # the library's columns are our rows
 
 
 class Launch:
@@ -77,6 +81,33 @@ class Launch:
                         calls.check("cublasLtMatmulDescSetAttribute", status)
                     held[name] = address
             self._launch(at, stream, scalars)
+
+
+class BandLaunch(Launch):
+    """For any row count of a band. It has layouts of its own, and rewrites their sizes."""
+
+    def __init__(
+        self, most: Descriptors, arrays: Arrays, choices: Sequence[Algorithm], workspace: View
+    ) -> None:
+        p, own = most.problem, copy(most)
+        a, d = (new_layout(most.device, x, p.m, size, 1) for x, size in ((p.a, p.k), (p.d, p.n)))
+        own.layouts = most.layouts[0], a, d, d
+        super().__init__(own, arrays, choices, workspace)
+        self._resized = [lt.ffi.cast("cublasLtMatrixLayout_t", int(x)) for x in (a, d)]
+        self._rows, self._lock, self._usual = p.m, threading.Lock(), self.step
+        self._cell, self._set = lt.ffi.new("uint64_t *"), lt.raw.cublasLtMatrixLayoutSetAttribute
+        self._rows_slot = arrays.d.slot + 1
+
+    def band_step(self, at: list[int], stream: int, scalars: Scalars, rows: int = 0) -> None:
+        rows = rows or at[self._rows_slot]
+        with self._lock:
+            if rows != self._rows:
+                self._rows, self._cell[0] = 0, rows  # an interrupt may come before the end
+                for layout in self._resized:
+                    if status := self._set(layout, _COLUMNS, self._cell, 8):
+                        calls.check("cublasLtMatrixLayoutSetAttribute", status)
+                self._rows = rows
+            self._usual(at, stream, scalars)
 
 
 @lru_cache(maxsize=256)

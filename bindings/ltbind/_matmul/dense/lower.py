@@ -7,17 +7,19 @@ from ltbind._library.errors import UnsupportedError
 from ltbind._matmul.dense import rules, scaling
 from ltbind._matmul.dense.algorithms import NoAlgorithm
 from ltbind._matmul.dense.gemm import add_gemm
+from ltbind._matmul.dense.pieces import SPAN_LIMIT
 from ltbind._matmul.dense.problem import Arrays
 from ltbind._matmul.epilogue import Epilogue, finish
 from ltbind._matmul.fitting import Fitter, Needs, matrix_of
 from ltbind._matmul.product import Product, flatten, shares_b
 from ltbind._matmul.rules import Platform, first, refuse
 from ltbind._matmul.scale_modes import TENSORS
-from ltbind._plan import elementwise
+from ltbind._plan import bands, elementwise
 from ltbind._plan.builder import Builder
 from ltbind._plan.scalars import BOTH, NEITHER
 
 _SMALL_OPERAND = 1 << 20  # bytes; NVIDIA says "a few hundred KB"
+_MOST_BANDED = SPAN_LIMIT // 2  # elements, so that no row count of the band comes in pieces
 
 
 def lower(builder: Builder, product: Product) -> None:
@@ -78,8 +80,9 @@ def _route(builder: Builder, p: Product, needs: Needs, by_kernel: tuple[str, str
         c = c and _sound_c(builder, p, fit, c, d)
         epilogue = p.epilogue._replace(c=c, bias=bias, scale_c=scale_c, scale_d=scale_d)
         arrays = Arrays(a, b, d, scale_a=scale_a, scale_b=scale_b, **epilogue.arrays)
+        banded = _is_banded(builder, p)
         return add_gemm(
-            builder, arrays, epilogue.activation, p.options, modes, rules.c_dtype(p), BOTH
+            builder, arrays, epilogue.activation, p.options, modes, rules.c_dtype(p), BOTH, banded
         )
     sums = fit.sums(p.dtype.accumulator)
     c = c and _sound_c(builder, p, fit, c, sums)
@@ -91,6 +94,19 @@ def _route(builder: Builder, p: Product, needs: Needs, by_kernel: tuple[str, str
         _finish_complex(builder, p, sums.corner(p.d.shape))
     else:
         p.finish(builder, sums, scaled=scaled)
+
+
+def _is_banded(builder: Builder, p: Product) -> bool:
+    """Whether a layer's program is one call of the library, as it would be at any row count."""
+    alone = not (builder.steps or builder.last_steps or p.c or p.is_scaled or p.options.tune)
+    return (
+        builder.may_band
+        and alone
+        and p.dtype.size > 1
+        and p.batch == 1
+        and bands.FEWEST <= p.m < _MOST_BANDED // max(p.n, p.k)
+        and rules.is_aligned(p)
+    )
 
 
 def _sound_c(builder: Builder, p: Product, fit: Fitter, c: View, d: View) -> View:

@@ -23,23 +23,24 @@ def handle_of(device: Device) -> Handle:
     return device.once("cuBLASLt", lambda: device.adopt(Handle()))
 
 
+def new_layout(device: Device, matrix: Matrix, rows: int, columns: int, batch: int) -> MatrixLayout:
+    """A row-major matrix is described as its transpose, which is column-major."""
+    stored = (columns, rows) if matrix.row_major else (rows, columns)
+    layout = device.adopt(MatrixLayout(matrix.dtype.code, *stored, matrix.ld))
+    if batch > 1:
+        layout.batch_count, layout.strided_batch_offset = batch, matrix.batch_stride
+    return layout
+
+
 def layout_of(
     device: Device, matrix: Matrix, rows: int, columns: int, batch: int, apart: bool = False
 ) -> MatrixLayout:
-    """A row-major matrix is described as its transpose, which is column-major.
-
-    Equal layouts are one object, unless one is asked for `apart`.
-    """
+    """Equal layouts are one object, unless one is asked for `apart`."""
     stored = (columns, rows) if matrix.row_major else (rows, columns)
-    sizes, batches = (matrix.dtype.code, *stored, matrix.ld), (batch, matrix.batch_stride)
-
-    def create() -> MatrixLayout:
-        layout = device.adopt(MatrixLayout(*sizes))
-        if batch > 1:
-            layout.batch_count, layout.strided_batch_offset = batches
-        return layout
-
-    layout: MatrixLayout = SHARED.once((MatrixLayout, sizes, batches, apart), create)
+    key = (MatrixLayout, matrix.dtype, stored, matrix.ld, batch, matrix.batch_stride, apart)
+    layout: MatrixLayout = SHARED.once(
+        key, lambda: new_layout(device, matrix, rows, columns, batch)
+    )
     return layout
 
 

@@ -17,12 +17,16 @@ def has_fine_scales(p: Product, on: Platform) -> bool:
     return p.dtype in FP8 and on.capability == HOPPER and on.version >= (12, 9)
 
 
-def is_tidy(p: Product) -> bool:
-    """Whether the library will see 16-byte alignment throughout, which its newest kernels need."""
+def is_aligned(p: Product) -> bool:
+    """Whether all is aligned to 16 bytes, which the library's newest kernels need."""
     views = [view for view in (p.a.values, p.b.values, p.d, p.c) if view]
     aligned = all((matrix := matrix_of(view)) and matrix.alignment == 16 for view in views)
-    whole = not (p.n % 8 or p.k % 8 or (p.bias and p.bias.alignment < 16))
-    return needs(p) is not ANY or (aligned and whole)
+    return aligned and not (p.n % 8 or p.k % 8 or (p.bias and p.bias.alignment < 16))
+
+
+def is_tidy(p: Product) -> bool:
+    """Whether the library will see it aligned, after any copies."""
+    return needs(p) is not ANY or is_aligned(p)
 
 
 def result_dtypes(p: Product) -> tuple[str, ...]:
