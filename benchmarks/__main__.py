@@ -12,10 +12,24 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.results import Comparison, Run, ratio
+from benchmarks.results import Comparison, Run, Section, Timing, merged, ratio
 from scripts import pages
 
-SECTIONS = ("host", "rows", "low_level", "dense", "layers", "sparse", "operators", "faults")
+SECTIONS = (
+    "quantised",
+    "quantize",
+    "older_gpus",
+    "torchao",
+    "deepgemm",
+    "host",
+    "rows",
+    "low_level",
+    "dense",
+    "layers",
+    "operators",
+    "faults",
+    "sparse",
+)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -23,7 +37,13 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
     parser.add_argument("--out", type=Path, default=Path(".cache/benchmarks"), help="a folder")
     parser.add_argument("--budget", type=float, default=0.25, help="seconds to tune each shape")
-    parser.add_argument("--load", type=Path, help="report this results.json instead of measuring")
+    parser.add_argument(
+        "--load",
+        type=Path,
+        nargs="+",
+        help="report these results.json files instead of measuring. Those of one machine are "
+        "merged, and a later section replaces an earlier one. The first machine is plotted.",
+    )
     parser.add_argument("--docs", action="store_true", help="also update docs/performance.md")
     options = parser.parse_args(arguments)
     if unknown := set(options.sections) - set(SECTIONS):
@@ -31,18 +51,21 @@ def main(arguments: list[str] | None = None) -> int:
     options.out.mkdir(parents=True, exist_ok=True)
 
     if options.load:
-        run = Run.from_json(options.load.read_text(encoding="utf-8"))
+        runs = merged((Run.from_json(path.read_text("utf-8")) for path in options.load), SECTIONS)
     else:
-        run = Run(_prepare(options.budget), [], [], {})
+        runs = [run := Run(_prepare(options.budget), {})]
         for _ in measure(run, options.sections or SECTIONS, options.budget):
             (options.out / "results.json").write_text(run.to_json(), encoding="utf-8")
-    print(summary := report.summary(run))
-    (options.out / "results.md").write_text(f"{summary}\n\n{report.details(run)}\n", "utf-8")
-    report.plot(run, options.out / "results.png")
+            import_module("torch").cuda.empty_cache()  # a capture cannot reclaim cached memory
+    print("\n\n".join(report.summary(run, targets=True) for run in runs))
+    full = [f"{report.summary(run, targets=True)}\n\n{report.details(run)}\n" for run in runs]
+    (options.out / "results.md").write_text("\n".join(full), "utf-8")
+    report.plot(runs[0], options.out / "results.png")
     if options.docs:
-        pages.fill(pages.DOCS / "performance.md", "ratios", summary)
+        tables = "\n\n".join(report.summary(run, targets=False) for run in runs)
+        pages.fill(pages.DOCS / "performance.md", "ratios", tables)
         shutil.copyfile(options.out / "results.png", pages.DOCS / "performance.png")
-    return int(bool(run.failures))
+    return int(any(run.failures for run in runs))
 
 
 def measure(run: Run, sections: Iterable[str], budget_s: float) -> Iterator[str]:
@@ -50,15 +73,17 @@ def measure(run: Run, sections: Iterable[str], budget_s: float) -> Iterator[str]
     for name in sections:
         start = time.monotonic()
         comparisons: Iterable[Comparison] = ()
+        timings: list[Timing] = []
+        failure = None
         try:
             section = import_module(f"benchmarks.{name}")
             comparisons = section.COMPARISONS
             for timing in section.measure(budget_s):
-                run.timings.append(timing)
+                timings.append(timing)
         except Exception as error:
             traceback.print_exc()
-            run.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-        run.ratios.extend(ratio(comparison, run.timings) for comparison in comparisons)
+            failure = f"{type(error).__name__}: {error}".splitlines()[0]
+        run.sections[name] = Section([ratio(c, timings) for c in comparisons], timings, failure)
         print(f"{name}: {time.monotonic() - start:.1f} s", file=sys.stderr)
         yield name
 

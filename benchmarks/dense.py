@@ -8,27 +8,28 @@ import torch
 
 import ltbind
 from benchmarks import timing
-from benchmarks.products import COPIES, NAMES, TOLERANCE, planned
+from benchmarks.products import COPIES, LLAMA_WEIGHTS, NAMES, TOLERANCE, planned
 from benchmarks.results import Comparison, Timing
 from scripts.tensors import BF16, E4M3, INT8, draw, empty, product, scale
 
-LLAMA_WEIGHTS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 LLAMA_ROWS = (1, 32, 128, 512, 4096)
 
-_MM, _SAME, _INVARIANT = "torch.mm", "GPU time, batch-invariant bf16", "invariant, tuned"
-_CUBE = (4096,) * 3
+_MM, _SCALED_MM, _INT_MM = "torch.mm", "torch._scaled_mm", "torch._int_mm"
+_INVARIANT, _CUBE = "invariant, tuned", (4096,) * 3
+_TUNED = "GPU time, only ours tuned"
+_SAME = f"{_TUNED}, batch-invariant bf16"
 
 COMPARISONS = (
-    Comparison("GPU time, tuned bf16", "bf16", "tuned", _MM, 1.0, 1.05),
-    Comparison("GPU time, tuned FP8", "FP8", "tuned", "torch._scaled_mm", 0.99, 1.03),
-    Comparison("GPU time, tuned int8", "int8", "tuned", "torch._int_mm", 1.35, 1.5),
+    Comparison("GPU time, untuned bf16", "bf16", "untuned", _MM, headline=True),
+    Comparison("GPU time, untuned FP8", "FP8", "untuned", _SCALED_MM, headline=True),
+    Comparison("GPU time, untuned int8", "int8", "untuned", _INT_MM, headline=True),
+    Comparison("GPU time, untuned bf16 4096³", "bf16", "untuned", _MM, 0.97, only=_CUBE.__eq__),
+    Comparison("GPU time, untuned batch-invariant bf16", "bf16", "invariant, untuned", _MM),
+    Comparison(f"{_TUNED}, bf16", "bf16", "tuned", _MM, 1.0, 1.05),
+    Comparison(f"{_TUNED}, FP8", "FP8", "tuned", _SCALED_MM, 0.99, 1.03),
+    Comparison(f"{_TUNED}, int8", "int8", "tuned", _INT_MM, 1.35, 1.5),
     Comparison(f"{_SAME}, m ≥ 128", "bf16", _INVARIANT, _MM, 0.95, 1.0, lambda s: s[0] >= 128),
     Comparison(f"{_SAME}, m < 128", "bf16", _INVARIANT, _MM, None, 0.9, lambda s: s[0] < 128),
-    Comparison("GPU time, untuned bf16 4096³", "bf16", "untuned", _MM, 0.97, only=_CUBE.__eq__),
-    Comparison("GPU time, untuned bf16", "bf16", "untuned", _MM),
-    Comparison("GPU time, untuned FP8", "FP8", "untuned", "torch._scaled_mm"),
-    Comparison("GPU time, untuned int8", "int8", "untuned", "torch._int_mm"),
-    Comparison(f"{_SAME}, untuned", "bf16", "invariant, untuned", _MM),
 )
 
 

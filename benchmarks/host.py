@@ -1,4 +1,4 @@
-"""Host time for each call of a product that is too small for the GPU to matter."""
+"""Host time for each call of products that are too small for the GPU to matter."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,18 +13,24 @@ from benchmarks.results import Comparison, Timing
 from scripts.tensors import F16, draw, empty, product
 
 SIZE = 64
-SHAPE = (SIZE,) * 3
+SHAPE = (SIZE,) * 3  # tiny products take kernels that are cheaper to launch
+ORDINARY = (16, 1024, 1024)
+
+_USUAL, _TINY = f"Host time at {ORDINARY}", f"Host time at {SIZE}³"
 
 COMPARISONS = (
-    Comparison("Host time, `matmul(a, b)`", "host", "matmul", "torch.mm", 0.85, 1.0),
-    Comparison("Host time, `matmul(a, b)`", "host, nvmath", "matmul", "nvmath one-shot", 17, 20),
-    Comparison("Host time, `plan(a, b, out=d)`", "host", "plan", "torch.mm(out=)", 0.9, 1.05),
-    Comparison("Host time, bound `run()`", "host", "run", "torch.mm(out=)", 3, 4.5),
-    Comparison("Host time, `plan(a, b)`", "host, nvmath", "plan", "nvmath execute"),
-    Comparison("Host time, `run()` on a side stream", "host, side stream", "run", "torch.mm(out=)"),
-    Comparison("Host time, two shapes in turn", "host, two shapes", "matmul", "torch.mm"),
-    Comparison("Host time, `Linear` with bias", "host, bias", "Linear", "F.linear"),
-    Comparison("Host time, CuPy arrays with `out`", "host, CuPy", "matmul", "cupy.matmul"),
+    Comparison(f"{_USUAL}, `matmul(a, b)`", "host, usual", "matmul", "torch.mm", headline=True),
+    Comparison(f"{_USUAL}, `Linear` with bias", "host, usual", "Linear", "F.linear", headline=True),
+    Comparison(f"{_USUAL}, bound `run()`", "host, usual", "run", "torch.mm(out=)", headline=True),
+    Comparison(f"{_TINY}, `matmul(a, b)`", "host", "matmul", "torch.mm", 0.85, 1.0),
+    Comparison(f"{_TINY}, `matmul(a, b)`", "host, nvmath", "matmul", "nvmath one-shot", 17, 20),
+    Comparison(f"{_TINY}, `plan(a, b, out=d)`", "host", "plan", "torch.mm(out=)", 0.9, 1.05),
+    Comparison(f"{_TINY}, bound `run()`", "host", "run", "torch.mm(out=)", 3, 4.5),
+    Comparison(f"{_TINY}, `plan(a, b)`", "host, nvmath", "plan", "nvmath execute"),
+    Comparison(f"{_TINY}, `run()` on a side stream", "host, side stream", "run", "torch.mm(out=)"),
+    Comparison(f"{_TINY}, two shapes in turn", "host, two shapes", "matmul", "torch.mm"),
+    Comparison(f"{_TINY}, `Linear` with bias", "host, bias", "Linear", "F.linear"),
+    Comparison(f"{_TINY}, CuPy arrays with `out`", "host, CuPy", "matmul", "cupy.matmul"),
 )
 
 
@@ -42,6 +48,7 @@ def measure(budget_s: float) -> Iterator[Timing]:
     yield _timed("host, two shapes", fresh, [a, draw(F16, SIZE // 2, SIZE)], expected)
     layers = {"Linear": lambda a: layer(a), "F.linear": lambda a: F.linear(a, b, bias)}
     yield _timed("host, bias", layers, [a], product(a, b.T) + bias)
+    yield _ordinary()
     yield _beside_cupy(a, b, expected)
     yield _beside_nvmath(a, b, expected, {"matmul": fresh["matmul"], "plan": lambda a: plan(a, b)})
 
@@ -50,6 +57,23 @@ def _timed(work: str, contenders: timing.Contenders, inputs: list[Any], expected
     torch.cuda.synchronize()
     timing.check(contenders, inputs[0], expected, TOLERANCE)
     return Timing(work, SHAPE, timing.host_times(contenders, inputs))
+
+
+def _ordinary() -> Timing:
+    m, n, k = ORDINARY
+    x, w, bias, d = draw(F16, m, k), draw(F16, n, k), draw(F16, n), empty(F16, m, n)
+    b, layer = w.T, ltbind.Linear(w, bias)
+    run = ltbind.MatmulPlan(x, b).bind(x, b, out=d)
+    products = {
+        "matmul": lambda x: ltbind.matmul(x, b),
+        "torch.mm": lambda x: torch.mm(x, b),
+        "run": lambda _: run(),
+        "torch.mm(out=)": lambda x: torch.mm(x, b, out=d),
+    }
+    layers = {"Linear": lambda x: layer(x), "F.linear": lambda x: F.linear(x, w, bias)}
+    timing.check(products, x, product(x, b), TOLERANCE)
+    timing.check(layers, x, product(x, b) + bias, TOLERANCE)
+    return Timing("host, usual", ORDINARY, timing.host_times(products | layers, [x]))
 
 
 def _beside_cupy(a: Any, b: Any, expected: Any) -> Timing:

@@ -1,4 +1,4 @@
-"""GPU time of calls that run kernels of ours: odd sizes, scaled int8 and quantisation."""
+"""GPU time of calls that run kernels of ours: odd sizes and scaled int8. Nothing is tuned."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,16 +14,13 @@ from scripts.tensors import BF16, INT8, draw, empty, product, scale
 
 VOCABULARY, VOCABULARY_ROWS = (50257, 768), (16, 2048)
 SIDE, INT8_ROWS = 4096, (32, 512, 4096)
-MODES = ("tensor", "vector", "1x128", "128x128")
 
 _SCALED = "int8 with vector scales"
-_FP8_ROUNDING = 0.04  # three bits of mantissa give 0.027
 
 COMPARISONS = (
-    Comparison("`Linear`, n=50257", "odd n", "Linear", "F.linear", 3, 6),
+    Comparison("GPU time, `Linear`, n=50257", "odd n", "Linear", "F.linear", 3, 6, headline=True),
     Comparison(f"GPU time, {_SCALED}", _SCALED, "scaled", "torch._int_mm and two multiplications"),
     Comparison(f"GPU time, {_SCALED}", _SCALED, "scaled", "our unscaled int8"),
-    *(Comparison(f"GPU time, `quantize`, {mode}", "quantize", mode, "copy") for mode in MODES),
 )
 
 
@@ -32,8 +29,7 @@ def measure(budget_s: float) -> Iterator[Timing]:
     layers = [(weight, ltbind.Linear(weight)) for weight in weights]
     yield from (_odd(draw(BF16, m, VOCABULARY[1]), layers) for m in VOCABULARY_ROWS)
     weights = [draw(INT8, SIDE, SIDE).T for _ in range(COPIES)]
-    yield from (_scaled(draw(INT8, m, SIDE), weights, budget_s) for m in INT8_ROWS)
-    yield _quantized([draw(BF16, SIDE, SIDE) for _ in range(COPIES)])
+    yield from (_scaled(draw(INT8, m, SIDE), weights) for m in INT8_ROWS)
 
 
 def _odd(x: Any, layers: list[tuple[Any, Any]]) -> Timing:
@@ -42,13 +38,13 @@ def _odd(x: Any, layers: list[tuple[Any, Any]]) -> Timing:
     return Timing("odd n", (len(x), *VOCABULARY), timing.gpu_times(contenders, layers))
 
 
-def _scaled(x: Any, weights: list[Any], budget_s: float) -> Timing:
+def _scaled(x: Any, weights: list[Any]) -> Timing:
     w, rows, columns = weights[0], scale(len(x)), scale(SIDE)
     scales = ltbind.ScaleSet(rows, columns, a_mode="vector", b_mode="vector")
     exact, out = product(x, w), empty(BF16, len(x), SIDE)
-    unscaled = {"our unscaled int8": planned(x, w, empty(torch.int32, *out.shape), budget_s)}
+    unscaled = {"our unscaled int8": planned(x, w, empty(torch.int32, *out.shape), None)}
     scaled = {
-        "scaled": planned(x, w, out, budget_s, scales),
+        "scaled": planned(x, w, out, None, scales),
         "torch._int_mm and two multiplications": lambda w: torch.mul(
             torch._int_mm(x, w) * rows[:, None], columns, out=out
         ),
@@ -56,21 +52,3 @@ def _scaled(x: Any, weights: list[Any], budget_s: float) -> Timing:
     timing.check(unscaled, w, exact, 0)
     timing.check(scaled, w, exact * rows[:, None] * columns, TOLERANCE)
     return Timing(_SCALED, (len(x), SIDE, SIDE), timing.gpu_times(scaled | unscaled, weights))
-
-
-def _quantized(inputs: list[Any]) -> Timing:
-    """bfloat16 to e4m3, which moves three quarters of a copy's bytes if it reads only once."""
-
-    def restored(x: Any, mode: str) -> Any:
-        values, factor = ltbind.quantize(x, "float8_e4m3fn", mode=mode)
-        factor = factor.reshape(len(factor) if factor.ndim else 1, 1, -1, 1)
-        blocks = values.float().view(len(factor), SIDE // len(factor), factor.shape[2], -1)
-        return (blocks * factor).view(x.shape)
-
-    checks = {mode: lambda x, mode=mode: restored(x, mode) for mode in MODES}
-    timing.check(checks, inputs[0], inputs[0], _FP8_ROUNDING)
-    contenders = {
-        mode: lambda x, mode=mode: ltbind.quantize(x, "float8_e4m3fn", mode=mode) for mode in MODES
-    }
-    times = timing.gpu_times(contenders | {"copy": torch.clone}, inputs)
-    return Timing("quantize", (SIDE, SIDE), times)

@@ -39,9 +39,11 @@ def check(contenders: Contenders, argument: Any, expected: Any, tolerance: float
         poison(result)
 
 
-def host_times(contenders: Contenders, arguments: Sequence[Any]) -> dict[str, float]:
+def host_times(
+    contenders: Contenders, arguments: Sequence[Any], rounds: int = HOST_ROUNDS
+) -> dict[str, float]:
     """Microseconds until a call returns. The GPU's queue is empty at the start of each turn."""
-    return _wall_times(contenders, arguments, HOST_ROUNDS, wait=False)
+    return _wall_times(contenders, arguments, rounds, wait=False)
 
 
 def eager_times(contenders: Contenders, arguments: Sequence[Any]) -> dict[str, float]:

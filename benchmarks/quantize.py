@@ -1,0 +1,59 @@
+"""GPU time of `quantize` from bfloat16 to e4m3, beside a plain cast, which finds no scale."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import ltbind
+from benchmarks import timing
+from benchmarks.products import COPIES
+from benchmarks.results import Comparison, Timing
+from scripts.tensors import BF16, E4M3, draw
+
+SHAPES = ((4096, 4096), (8192, 14336))
+
+_PEER = "x.to(float8)"
+_FP8_ROUNDING = 0.04  # three bits of mantissa give 0.027
+
+
+class _Case(NamedTuple):
+    mode: str
+    axis: int = -1
+    must: float | None = None
+    aim: float | None = None
+
+    def run(self, x: Any) -> tuple[Any, Any]:
+        return ltbind.quantize(x, E4M3, mode=self.mode, axis=self.axis)
+
+
+_CASES = {
+    "vector": _Case("vector", must=1.1, aim=1.35),
+    "1x128": _Case("1x128", must=1.1, aim=1.35),
+    "128x128": _Case("128x128"),
+    "tensor": _Case("tensor", must=0.65),
+    "vector with `axis=0`": _Case("vector", axis=0, must=0.55),
+}
+
+COMPARISONS = tuple(
+    Comparison(f"GPU time, `quantize`, {name}", "quantize", name, _PEER, must, aim, headline=True)
+    for name, (_, _, must, aim) in _CASES.items()
+)
+
+
+def measure(budget_s: float) -> Iterator[Timing]:
+    peer = {_PEER: lambda x: x.to(E4M3)}
+    for shape in SHAPES:
+        inputs = [draw(BF16, *shape) for _ in range(COPIES)]
+        restored = {name: partial(_restored, case) for name, case in _CASES.items()}
+        timing.check(restored, inputs[0], inputs[0], _FP8_ROUNDING)
+        ours = {name: case.run for name, case in _CASES.items()}
+        yield Timing("quantize", shape, timing.gpu_times({**ours, **peer}, inputs))
+
+
+def _restored(case: _Case, x: Any) -> Any:
+    values, scale = case.run(x)
+    if scale.ndim < 2:
+        scale = scale.reshape(-1).unsqueeze(case.axis)
+    down, across = scale.shape
+    tiles = values.float().reshape(down, len(x) // down, across, -1)
+    return (tiles * scale[:, None, :, None]).reshape(x.shape)
