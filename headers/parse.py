@@ -188,6 +188,8 @@ class _Reader:
         self._seen.add(name)
         node = self._typedefs[name]
         match node.type:
+            case _ if name in self._library.opaque:
+                self._facts["typedefs"][name] = "void"
             case c_ast.TypeDecl(type=c_ast.Enum(values=items)) if items:
                 values = {item.name: self._constants.enumerator(item) for item in items}
                 header = Path(node.coord.file).name

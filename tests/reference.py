@@ -1,5 +1,7 @@
 """What products should give, in float64, and how close is close enough."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 
@@ -27,6 +29,13 @@ def wide(x):
 def activate(x, activation):
     if activation == "gelu":
         return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    if activation == "gelu_erf":
+        return 0.5 * x * (1 + np.vectorize(math.erf, [float])(x / np.sqrt(2)))
+    if activation == "silu":
+        return 0.5 * x * (1 + np.tanh(x / 2))
+    if activation == "swiglu":
+        gate, up = np.split(x, 2, -1)
+        return activate(gate, "silu") * up
     return np.maximum(x, 0) if activation == "relu" else x
 
 
@@ -60,6 +69,22 @@ def dequantized(values, scale, mode):
         scale = scale[..., np.arange(rows) // (128 if mode == "128x128" else 1), :]
         scale = scale[..., np.arange(k) // 128]
     return wide(values) * scale
+
+
+def quantized(x, dtype, mode, scale=None):
+    """What `quantize` should give for finite `x[..., rows, k]`, bit for bit."""
+    x, limit = x.astype(np.float32), {E4M3: 448, E5M2: 57344}.get(np.dtype(dtype), 127)
+    if scale is None:
+        sizes = np.abs(x)
+        if mode in ("1x128", "128x128"):
+            sizes = np.maximum.reduceat(sizes, range(0, x.shape[-1], 128), -1)
+        if mode == "128x128":
+            sizes = np.maximum.reduceat(sizes, range(0, x.shape[-2], 128), -2)
+        sizes = {"tensor": sizes.max(), "vector": sizes.max(-1)}.get(mode, sizes)
+        scale = np.where(sizes == 0, np.float32(1), sizes / np.float32(limit))
+    spread = dequantized(np.ones(x.shape), scale.astype(np.float32), mode).astype(np.float32)
+    values = np.clip(x / spread, -limit, limit)
+    return (np.rint(values) if limit == 127 else values).astype(dtype), scale
 
 
 def pruned(weight):

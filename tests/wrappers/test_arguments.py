@@ -48,7 +48,7 @@ REFUSED = [
     ({"stream": "default"}, TypeError, "stream must be"),
     ({"scales": {"a": 1}}, TypeError, "must be an ltbind.ScaleSet"),
     ({"scales": ScaleSet(a=0.5)}, TypeError, "scales.a must be .* not a single float"),
-    ({"scales": ScaleSet(a=ones(1))}, TypeError, "scales are float32"),
+    ({"scales": ScaleSet(a=ones(1, dtype="f8"))}, TypeError, "scales are float32"),
     ({"scales": ScaleSet(a=ones(4, dtype="f4"))}, ValueError, "never guessed"),
     (
         {"scales": ScaleSet(b=ones(8, dtype="f4"), b_mode="vector")},

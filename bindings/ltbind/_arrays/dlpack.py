@@ -25,6 +25,7 @@ _DTYPES = {
     (5, 128): dtypes.C128,
     (10, 8): dtypes.E4M3,
     (12, 8): dtypes.E5M2,
+    (14, 8): dtypes.E8M0,
 }
 
 

@@ -28,7 +28,7 @@ class DType:
 
     @property
     def mantissa_bits(self) -> int:
-        return 8 * self.size // self.parts - 1 - self.exponent_bits
+        return max(8 * self.size // self.parts - 1 - self.exponent_bits, 0)
 
     @property
     def one(self) -> int:
@@ -58,7 +58,7 @@ class DType:
         return data.view(self.numpy()).astype(np.complex128 if self.parts == 2 else np.float64)
 
     def numpy(self) -> "np.dtype[Any]":
-        if self not in (BF16, *FP8):
+        if self not in (BF16, *FP8, E8M0):
             return np.dtype(self.name)
         import ml_dtypes
 
@@ -74,6 +74,7 @@ C64 = DType("complex64", 8, 4, 8, parts=2)
 C128 = DType("complex128", 16, 5, 11, parts=2)
 E4M3 = DType("float8_e4m3fn", 1, 28, 4)
 E5M2 = DType("float8_e5m2", 1, 29, 5)
+E8M0 = DType("float8_e8m0fnu", 1, 30, 8)  # for scales only: it has no sign and no mantissa
 I8 = DType("int8", 1, 3)
 U8 = DType("uint8", 1, 8)
 I32 = DType("int32", 4, 10)
@@ -82,8 +83,9 @@ I64 = DType("int64", 8, 24)
 FP8 = (E4M3, E5M2)
 NARROW = (E4M3, E5M2, I8)
 FLOATS = (F16, BF16, F32, F64)
+SCALES = (F32, BF16, F16, E8M0)
 
-BY_NAME = {t.name: t for t in (*FLOATS, *NARROW, C64, C128, U8, I32, I64)}
+BY_NAME = {t.name: t for t in (*FLOATS, *NARROW, C64, C128, U8, I32, I64, E8M0)}
 _TYPED = {
     **BY_NAME,
     **dict.fromkeys(("fp16", "f16", "half"), F16),

@@ -81,6 +81,11 @@ class View(NamedTuple):
         rank = len(self.shape)
         return self.permute((*range(rank - 2), rank - 1, rank - 2))
 
+    @property
+    def steps(self) -> Shape:
+        """The strides, with 0 for each axis of length 1, so that it broadcasts."""
+        return tuple(s * (n > 1) for n, s in zip(self.shape, self.strides, strict=True))
+
     def is_dense(self, order: Shape | None = None) -> bool:
         wanted = dense_strides(self.shape, order)
         return all(

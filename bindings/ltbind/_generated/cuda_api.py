@@ -69,6 +69,7 @@ __all__ = [
     "graph_launch",
     "init",
     "launch_kernel",
+    "launch_kernel_ex",
     "library",
     "mem_alloc",
     "mem_free",
@@ -455,6 +456,22 @@ def launch_kernel(
         _m.integer(block_dim_z, "uint32_t", "block_dim_z"),
         _m.integer(shared_mem_bytes, "uint32_t", "shared_mem_bytes"),
         _m.integer(h_stream, "uint64_t", "h_stream"),
+        _m.pointers(ffi, kernel_params, "kernel_params", "void*"),
+        _m.pointers(ffi, extra, "extra", "void*"),
+    )
+
+
+def launch_kernel_ex(
+    config: int,
+    f: int,
+    kernel_params: Sequence[_m.Address],
+    extra: Sequence[_m.Address] = (),
+) -> None:
+    """``cuLaunchKernelEx``"""
+    _calls.call(
+        "cuLaunchKernelEx",
+        _m.integer(config, "uint64_t", "config"),
+        _m.integer(f, "uint64_t", "f"),
         _m.pointers(ffi, kernel_params, "kernel_params", "void*"),
         _m.pointers(ffi, extra, "extra", "void*"),
     )

@@ -6,6 +6,7 @@ from ltbind._arrays.dtypes import (
     BF16,
     C64,
     C128,
+    F16,
     F32,
     F64,
     FLOATS,
@@ -13,11 +14,12 @@ from ltbind._arrays.dtypes import (
     I8,
     I32,
     NARROW,
+    SCALES,
     DType,
     listed,
 )
 from ltbind._arrays.views import Shape, View
-from ltbind._matmul.epilogue import Epilogue
+from ltbind._matmul.epilogue import Epilogue, in_float32
 from ltbind._matmul.options import Options
 from ltbind._matmul.product import Factor, Product
 from ltbind._matmul.scale_modes import TENSOR, VECTOR, ScaleMode
@@ -37,22 +39,34 @@ def factor(name: str, values: View, scale: View | None, mode: ScaleMode, *, k_la
         turned = values if k_last else values.mT
     if scale is None:
         return Factor(turned, name=name)
+    return Factor(turned, _fitted(name, values, turned, scale, mode, k_last), mode, name=name)
+
+
+def _fitted(
+    name: str, values: View, turned: View, scale: View, mode: ScaleMode, k_last: bool
+) -> View:
     *batch, rows, k = turned.shape
     own = mode.counts(rows, k)
-    _check_scale_dtype(f"the scale of {name}", scale, mode.dtype)
+    check_scale_dtype(f"the scale of {name}", scale)
     given = own if k_last else own[::-1]
     allowed = [given] if mode is TENSOR else [(*batch, *given), given]
     for shape in allowed:
-        shorter = mode is TENSOR or len(scale.shape) < len(shape)  # then axes of 1 may be absent
-        if scale.shape == shape or (shorter and _squeezed(shape) == _squeezed(scale.shape)):
+        # With more axes, a scale for each batch could pass for one that the batches share.
+        if fits(scale, shape, mode) and (shape is allowed[0] or len(scale.shape) <= 2):
             scale = scale.regroup(shape)
-            return Factor(turned, scale if k_last else scale.mT, mode, name=name)
+            return scale if k_last else scale.mT
     wanted = {TENSOR: "one element", VECTOR: f"shape {(*batch, rows)}"}
     raise ValueError(
         f"the scale of {name} has shape {scale.shape}, but mode {mode!r} needs "
         f"{wanted.get(mode, f'shape {allowed[0]}')} for {name} of shape {values.shape}. "
         "The mode is never guessed from a shape: state it."
     )
+
+
+def fits(scale: View, shape: Shape, mode: ScaleMode) -> bool:
+    """Axes of length 1 may be added or left out, but not moved: that would be a transposition."""
+    other_rank = mode is TENSOR or len(scale.shape) != len(shape)
+    return scale.shape == shape or (other_rank and _squeezed(shape) == _squeezed(scale.shape))
 
 
 def describe(
@@ -76,10 +90,14 @@ def describe(
             f"the batch shapes {tuple(a_batch)} of {a.name} and {tuple(b_batch)} of {b.name} "
             "cannot be broadcast together"
         ) from None
-    full = (*batch, m, n)
-    shape = (*batch, *(size for size, gone in zip((m, n), vectors, strict=True) if not gone))
+    gated = check_gate(options, n)
+    full, full_result = (*batch, m, n), (*batch, m, n // 2 if gated else n)
+    shape, result_shape = (
+        (*batch, *(size for size, gone in zip(own[-2:], vectors, strict=True) if not gone))
+        for own in (full, full_result)
+    )
     dtype = _result_dtype(options, a, b, views)
-    wide = F64 if F64 in (dtype, a.values.dtype) else F32
+    wide = F64 if F64 in (dtype, a.dtype) else F32
     builder.scalar_dtype = dtype if dtype is I32 or dtype.parts == 2 else wide
 
     c, bias = views.get("c"), views.get("bias")
@@ -90,17 +108,30 @@ def describe(
     if bias:
         check_bias(bias, n)
         bias = bias.regroup((n,)).broadcast(full)
-    scale_c, scale_d, amax = (_single(name, views) for name in ("c", "d", "amax"))
+    if residual := views.get("residual"):
+        residual = _broadcast("residual", residual, result_shape).regroup(full_result)
+    may_be = "residual" if residual else "c"
+    if residual and not options.activation:  # then a layer's residual is the library's c
+        c, residual = residual, None
+    scale_c, scale_d, amax = (_single(builder, name) for name in ("c", "d", "amax"))
     if amax:
         amax = planning.output(builder, F32, views["scales.amax"].shape, name="scales.amax")
-    d = planning.output(builder, dtype, shape, may_be="c").regroup(full)
+    d = planning.output(builder, dtype, result_shape, may_be=may_be).regroup(full_result)
     if not d.size:
         if amax:
             elementwise.fill(builder, amax)
         builder.notes.append("The result is empty, so nothing runs.")
         return None
     a, b = _with_batch(a, batch), _with_batch(b, batch)
-    return Product(a, b, d, Epilogue(c, bias, options.activation, scale_c, scale_d, amax), options)
+    epilogue = Epilogue(c, bias, options.activation, scale_c, scale_d, amax, residual)
+    return Product(a, b, d, epilogue, options)
+
+
+def check_gate(options: Options, n: int) -> bool:
+    """Whether the columns are a gate and its `up`."""
+    if (gated := options.activation == "swiglu") and n % 2:
+        raise ValueError(f"'swiglu' needs columns [gate | up] of one width, and there are {n}")
+    return gated
 
 
 def check_bias(bias: View, n: int) -> None:
@@ -109,8 +140,8 @@ def check_bias(bias: View, n: int) -> None:
 
 
 def _result_dtype(options: Options, a: Factor, b: Factor, views: dict[str, View]) -> DType:
-    dtype, other = a.values.dtype, b.values.dtype
-    if dtype is not other and not (dtype in FP8 and other in FP8):
+    dtype, other, weight_only = a.dtype, b.dtype, a.becomes in (F16, BF16)
+    if dtype is not other and not (dtype in FP8 and other in FP8) and not weight_only:
         raise TypeError(
             f"{a.name} has dtype {dtype} but {b.name} has {other}. "
             "Operands share one dtype; only the FP8 kinds may mix."
@@ -122,7 +153,9 @@ def _result_dtype(options: Options, a: Factor, b: Factor, views: dict[str, View]
     if options.fast_accum and dtype not in FP8:
         raise ValueError(f"fast_accum is for FP8 operands, not {dtype}")
 
-    scaled = bool(a.scale or b.scale) or any(name.startswith("scales.") for name in views)
+    scaled = bool(a.scale or b.scale or a.becomes) or any(
+        name.startswith("scales.") for name in views
+    )
     exact = dtype is I8 and not scaled
     default = I32 if exact else BF16 if dtype in NARROW else dtype
     result = options.out_dtype or (views["out"].dtype if "out" in views else default)
@@ -141,9 +174,9 @@ def _result_dtype(options: Options, a: Factor, b: Factor, views: dict[str, View]
             f"Possible: {listed(results)}."
         )
     cure = " Choose a floating-point out_dtype." if result is I32 else ""
-    if result is I32 and options.activation == "gelu":
-        raise TypeError(f"GELU has no exact int32 result.{cure}")
-    for name in ("c", "bias"):
+    if result is I32 and options.activation not in (None, "relu"):
+        raise TypeError(f"GELU and SiLU have no exact int32 result.{cure}")
+    for name in ("c", "bias", "residual"):
         if name in views and views[name].dtype not in terms:
             raise TypeError(
                 f"{name} has dtype {views[name].dtype}, but a result of dtype {result} takes "
@@ -156,18 +189,19 @@ def _squeezed(shape: Shape) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _check_scale_dtype(name: str, scale: View, dtype: DType = F32) -> None:
-    if scale.dtype is not dtype:
-        raise TypeError(f"{name} has dtype {scale.dtype}, but scales are {dtype}")
+def check_scale_dtype(name: str, scale: View) -> None:
+    if scale.dtype not in SCALES:
+        raise TypeError(f"{name} has dtype {scale.dtype}, but scales are {listed(SCALES)}")
 
 
-def _single(slot: str, views: dict[str, View]) -> View | None:
-    scale = views.get(name := f"scales.{slot}")
-    if scale:
-        _check_scale_dtype(name, scale)
-        if scale.size != 1:
-            raise ValueError(f"{name} has shape {scale.shape}, but needs one element")
-    return scale
+def _single(builder: Builder, slot: str) -> View | None:
+    """One float32 number."""
+    if not (scale := builder.views.get(name := f"scales.{slot}")):
+        return None
+    check_scale_dtype(name, scale)
+    if scale.size != 1:
+        raise ValueError(f"{name} has shape {scale.shape}, but needs one element")
+    return scale if slot == "amax" else in_float32(builder, name, scale)
 
 
 def _broadcast(name: str, view: View, shape: Shape) -> View:

@@ -3,18 +3,20 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-from ltbind._arrays.dtypes import F32, F64, I32, U8
+from ltbind._arrays.dtypes import F32, F64, I32
 from ltbind._arrays.views import View
-from ltbind._kernels.launch import Kernel
+from ltbind._kernels.launch import Defines, Kernel, activation_number
+from ltbind._kernels.parameters import parameters_of
 from ltbind._plan import elementwise
 from ltbind._plan.builder import Builder
 from ltbind._plan.scalars import NEITHER, Applies, Scalars, in_c, selected
 
 
 class Epilogue(NamedTuple):
-    """`scale_d * activation(sums + beta * scale_c * c + bias)`. `amax` is taken before `scale_d`.
+    """`scale_d * (activation(sums + beta * scale_c * c + bias) + residual)`.
 
-    `c` and `bias` broadcast to the result.
+    `amax` is taken before `scale_d`. `c` and `bias` broadcast to the sums, and `residual` to the
+    result, which "swiglu" makes half as wide.
     """
 
     c: View | None = None
@@ -23,13 +25,25 @@ class Epilogue(NamedTuple):
     scale_c: View | None = None
     scale_d: View | None = None
     amax: View | None = None
+    residual: View | None = None
 
     @property
     def arrays(self) -> dict[str, View]:
         return {name: x for name, x in self._asdict().items() if isinstance(x, View)}
 
+    @property
+    def is_gated(self) -> bool:
+        return self.activation == "swiglu"
+
+    @property
+    def singles(self) -> dict[str, View | None]:
+        """The float32 numbers, by their names in our kernels."""
+        return {"scale_c": self.scale_c, "scale_d": self.scale_d, "amax": self.amax}
+
 
 NO_EPILOGUE = Epilogue()
+ABSENT = -1  # a kernel's code for the type of a missing array
+_WORTH_COMPILING = 1 << 16  # elements, from which a kernel is compiled for the very types
 
 
 def finish(
@@ -44,7 +58,8 @@ def finish(
 ) -> None:
     """Write the epilogue of `alpha * scale_a * scale_b * source`, which broadcast to `target`.
 
-    `applies` says whether alpha and beta take part.
+    `applies` says whether alpha and beta take part. For "swiglu", `source` has all axes, and one of
+    them is twice as long as in `target`.
     """
     if epilogue.amax:
         elementwise.fill(builder, epilogue.amax)
@@ -52,25 +67,43 @@ def finish(
         return
     named = {"TARGET": target, "SOURCE": source, "SCALE_A": scale_a, "SCALE_B": scale_b}
     named |= {"ADDEND": epilogue.c, "BIAS": epilogue.bias}
+    named["RESIDUAL"] = epilogue.residual
     exact = target.dtype is I32
     double = exact or any(view and view.dtype is F64 for view in named.values())
     scalar_type = I32 if exact else F64 if double else F32
-    real = "double" if double else "float"
-    kernel = Kernel(builder.device, elementwise.FILE, "finish", {"REAL": real})
-    in_order = (named[name] for name in sorted(named, key=kernel.enumerators.__getitem__))
-    arrays = [view and view.broadcast(target.shape) for view in in_order]
+    numbers = parameters_of(elementwise.FILE, "finish").enumerators
+    ups = dict.fromkeys(named, 0)
+    if epilogue.is_gated:
+        axis = next(i for i, n in enumerate(source.shape) if n != target.shape[i])
+        for name, view in named.items():
+            if view and name not in ("TARGET", "RESIDUAL"):
+                view = view.broadcast(source.shape)
+                named[name], ups[name] = (
+                    view.corner(target.shape),
+                    view.strides[axis] * target.shape[axis],
+                )
+    names = sorted(named, key=numbers.__getitem__)
+    arrays = [view and view.broadcast(target.shape) for view in map(named.get, names)]
+    up = [ups[name] for name in names]
     axes = elementwise.axes_of(arrays, target.shape, target.shape)
     whole = [
-        i for i, view in enumerate(arrays) if view and elementwise.has_whole_runs(view, i, axes)
+        i
+        for i, view in enumerate(arrays)
+        if view and elementwise.has_whole_runs(view, i, axes) and not up[i] * view.dtype.size % 16
     ]
     if whole[:2] != [0, 1]:  # unless target and source gain, lanes side by side are better
         whole = []
-    constants = {
-        "activation": kernel.activation(epilogue.activation),
-        "code": [(view.dtype if view else U8).code for view in arrays],
+    shape = {  # in the order of the kernel's `Shape`
+        "activation": activation_number(epilogue.activation),
         "wide": sum(1 << i for i in whole),
+        "single": sum(1 << i for i, step in enumerate(axes[0].strides) if not step),
     }
-    singles = {"scale_c": epilogue.scale_c, "scale_d": epilogue.scale_d, "amax": epilogue.amax}
+    codes = [view.dtype.code if view else ABSENT for view in arrays]
+    defines: Defines = {"REAL": "double" if double else "float"}
+    if whole and target.size >= _WORTH_COMPILING:
+        defines["FIXED"] = "{" + ",".join(map(str, (*shape.values(), *codes))) + "}"
+    kernel = Kernel(builder.device, elementwise.FILE, "finish", defines, early=True)
+    constants = {**shape, "code": codes, "up": up}
 
     def set_others(places: list[Any], p: Any, addresses: list[int], scalars: Scalars) -> None:
         in_c(scalars, scalar_type, applies)  # which raises if they do not fit
@@ -83,7 +116,9 @@ def finish(
             for view, offset in zip(arrays, offsets, strict=True)
         ]
         setter = partial(set_others, places)
-        builder.add(kernel.step(blocks, elementwise.THREADS, singles, constants | walk, setter))
+        builder.add(
+            kernel.step(blocks, elementwise.THREADS, epilogue.singles, constants | walk, setter)
+        )
 
 
 def convert(builder: Builder, target: View, source: View) -> None:
@@ -92,3 +127,13 @@ def convert(builder: Builder, target: View, source: View) -> None:
         elementwise.copy(builder, target, source)
     else:
         finish(builder, target, source)
+
+
+def in_float32(builder: Builder, name: str, scale: View) -> View:
+    """A scale in the one type that the libraries read."""
+    if scale.dtype is F32:
+        return scale
+    why = f"the library takes float32 scales, not {scale.dtype}"
+    builder.extra(f"convert {name}", why, "Pass it in float32")
+    convert(builder, wide := builder.scratch(F32, scale.shape), scale)
+    return wide

@@ -4,18 +4,24 @@ from typing import Any, NamedTuple, TypeVar
 
 from ltbind import _arrays
 from ltbind._arrays import dtypes, dynamo
-from ltbind._arrays.dtypes import FLOATS, NARROW, DType
+from ltbind._arrays.dtypes import BF16, F16, FLOATS, FP8, NARROW, DType
 from ltbind._arrays.foreign import Resident
 from ltbind._arrays.kind import Kind, Roles
 from ltbind._arrays.views import FULL_ALIGNMENT, Shape, View, round_up
 from ltbind._device import context
 from ltbind._library.errors import UnsupportedError
 from ltbind._matmul import options as product_options
-from ltbind._matmul.describe import OPERAND_DTYPES, check_bias, factor
+from ltbind._matmul.describe import (
+    OPERAND_DTYPES,
+    check_bias,
+    check_gate,
+    check_scale_dtype,
+    factor,
+)
 from ltbind._matmul.matmul import multiply
 from ltbind._matmul.options import Options
 from ltbind._matmul.product import Factor
-from ltbind._matmul.quantize import Quantization, add_quantize, narrow_dtype
+from ltbind._matmul.quantize import Quantization, narrow_dtype, plan_quantize
 from ltbind._matmul.scale_modes import TENSOR, ScaleMode, parse_mode
 from ltbind._matmul.sparse.compressed import CompressedWeight, unpack
 from ltbind._matmul.sparse.format import Format
@@ -27,6 +33,9 @@ from ltbind._plan.planning import Operation
 from ltbind._plan.scalars import UNIT
 
 Array = TypeVar("Array")
+
+_HALVES = (F16, BF16)
+_ADDING = (1.0, 1.0)  # alpha and beta, since a residual may be the library's c
 
 
 class _Layer(NamedTuple):
@@ -41,12 +50,15 @@ class _Layer(NamedTuple):
 class Linear(Owned):
     """`activation(x @ weight.T + bias)` for `weight[out, in]`, dense or compressed.
 
-    With an FP8 or int8 weight, or with `input_dtype`, the layer is quantised: a floating-point
-    weight is quantised once in `weight_mode`, a floating-point `x` at each call in `input_mode`,
-    and the result then has the dtype of `x`. `weight_scale` is what `quantize(weight, ...)` gives.
+    With an FP8 or int8 weight, `weight_dtype` or `input_dtype`, the layer is quantised; either of
+    the two implies the other. A floating-point weight is quantised once in `weight_mode`, a
+    floating-point `x` at each call in `input_mode`, and the result then has the dtype of `x`.
+    `weight_scale` is what `quantize(weight, ...)` gives. `input_scale` is a calibrated scale for an
+    `x` that the layer quantises, and otherwise multiplies `x`. An 8-bit weight with `input_dtype`
+    float16 or bfloat16 is weight-only: `x` is cast to that type.
 
     The layer may keep a rearranged copy of the weight: after changing the weight, make a new
-    layer. `bias` and `weight_scale` are read at each call, and may be assigned.
+    layer. `bias` and the scales are read at each call, and may be assigned.
     """
 
     @dynamo.entrance
@@ -65,6 +77,8 @@ class Linear(Owned):
         fast_accum: bool = False,
         batch_invariant: bool = False,
         tune: bool | None = None,
+        weight_dtype: Any = None,
+        input_scale: Any = None,
     ) -> None:
         super().__init__()
         options = product_options.parse(
@@ -78,44 +92,57 @@ class Linear(Owned):
             raise ValueError(f"weight has shape {shape}, but needs two axes, [out, in]")
         if dtype not in OPERAND_DTYPES:
             raise TypeError(f"weight is {dtype}. Supported: {dtypes.listed(OPERAND_DTYPES)}.")
-        narrow = dtype if dtype in NARROW else None
-        if input_dtype is not None and dtypes.parse(input_dtype, "input_dtype") is not dtype:
-            narrow = narrow_dtype(input_dtype, f"input_dtype, which is not the weight's {dtype},")
+        narrow, becomes = _types(dtype, weight_dtype, input_dtype)
         quantizes = narrow is not None and dtype not in NARROW
-        if narrow is None and of_input is not TENSOR:
+        if becomes not in NARROW and of_input is not TENSOR:
             raise ValueError(f"input_mode={of_input!r} needs an FP8 or int8 input_dtype or weight")
+        if format_ and becomes in _HALVES:
+            raise UnsupportedError(
+                f"cuSPARSELt does not multiply {becomes} by a compressed {dtype} weight. "
+                "Drop input_dtype, so that x is quantised too."
+            )
         if weight_scale is None and of_weight is not TENSOR and not quantizes:
             raise ValueError(f"weight_mode={of_weight!r} needs a weight_scale")
         if quantizes and (format_ or weight_scale is not None):
+            option = "input_dtype" if weight_dtype is None else "weight_dtype"
             raise TypeError(
-                f"input_dtype is {narrow}, but the weight is {dtype} and is compressed or has a "
+                f"{option} is {narrow}, but the weight is {dtype} and is compressed or has a "
                 "scale already. Quantise the weight first, with ltbind.quantize."
             )
 
         if narrow and quantizes:
             request = Quantization(narrow, of_weight)
             weight, weight_scale = dispatcher_for(
-                Operation(_plan_quantized, request, ("weight",))
+                Operation(plan_quantize, request, ("weight",))
             ).keep_private([weight])
         self._weight = weight if format_ else _padded(weight, quantizes)
-        self.bias, self._weight_scale = bias, weight_scale
+        self.bias, self._weight_scale, self.input_scale = bias, weight_scale, input_scale
         self._layer = _Layer(
-            options._replace(dynamic=True), shape, format_, of_weight, narrow, of_input
+            options._replace(dynamic=True), shape, format_, of_weight, becomes, of_input
         )
         self._dispatchers: dict[tuple[str, ...], Dispatcher] = {}
-        names, given = self._collect(None, None, None)
+        names, given = self._collect(None, None, None, None)
         dispatcher_for(Operation(_plan_checks, self._layer, names[1:])).program(given[1:])
 
     @dynamo.eager
     def __call__(
-        self, x: Array, out: Array | None = None, *, input_scale: Any = None, stream: Any = None
+        self,
+        x: Array,
+        out: Array | None = None,
+        *,
+        input_scale: Any = None,
+        stream: Any = None,
+        residual: Any = None,
     ) -> Array:
-        """The result for `x[..., in]`. `input_scale` is for an `x` that is quantised already."""
-        names, given = self._collect(x, input_scale, out)
+        """The result for `x[..., in]`, plus `residual`, which is added after the activation.
+
+        `input_scale` stands in for the layer's own.
+        """
+        names, given = self._collect(x, input_scale, residual, out)
         dispatcher = self._dispatchers.get(names)
         if dispatcher is None or self._state is not context.state:
             dispatcher = self._dispatcher(names)
-        result: Array = dispatcher.call(given, UNIT, stream)
+        result: Array = dispatcher.call(given, UNIT if residual is None else _ADDING, stream)
         return result
 
     @property
@@ -132,22 +159,25 @@ class Linear(Owned):
         self._weight_scale = scale
 
     @dynamo.eager
-    def explain(self, x: Any, *, input_scale: Any = None) -> str:
-        """Which algorithm runs for inputs like `x`, which steps were added, and why."""
-        names, given = self._collect(x, input_scale, None)
+    def explain(self, x: Any, *, input_scale: Any = None, residual: Any = None) -> str:
+        """Which route and algorithm run for inputs like `x`, which steps were added, and why."""
+        names, given = self._collect(x, input_scale, residual, None)
         return self._dispatcher(names).program(given).explain()
 
-    def _collect(self, x: Any, input_scale: Any, out: Any) -> tuple[tuple[str, ...], list[Any]]:
+    def _collect(
+        self, x: Any, input_scale: Any, residual: Any, out: Any
+    ) -> tuple[tuple[str, ...], list[Any]]:
         names: tuple[str, ...] = ("x", "weight")
         given = [x, self._weight]
         if self.bias is not None:
             names += ("bias",)
             given.append(self.bias)
-        if self._weight_scale is input_scale is out is None:
+        if self._weight_scale is self.input_scale is input_scale is residual is out is None:
             return names, given
         for name, array in (
             ("weight_scale", self._weight_scale),
-            ("input_scale", input_scale),
+            ("input_scale", self.input_scale if input_scale is None else input_scale),
+            ("residual", residual),
             ("out", out),
         ):
             if array is not None:
@@ -161,6 +191,29 @@ class Linear(Owned):
             Operation(_plan, self._layer, names, is_layer=True)
         )
         return dispatcher
+
+
+def _types(dtype: DType, weight_dtype: Any, input_dtype: Any) -> tuple[DType | None, DType | None]:
+    """The types in which the weight and x are multiplied, if the layer is quantised."""
+    of_input = None if input_dtype is None else dtypes.parse(input_dtype, "input_dtype")
+    narrow = dtype if dtype in NARROW else None
+    if weight_dtype is not None:
+        narrow = narrow_dtype(weight_dtype, "weight_dtype")
+        if dtype in NARROW and narrow is not dtype:
+            raise TypeError(f"weight_dtype is {narrow}, but the weight is {dtype} already")
+        if of_input in NARROW and (of_input in FP8) != (narrow in FP8):
+            raise TypeError(
+                f"input_dtype is {of_input} but weight_dtype {narrow}: int8 and FP8 do not mix"
+            )
+    if of_input is None or (of_input is dtype and not narrow):
+        return narrow, narrow
+    if of_input not in NARROW and not (narrow and of_input in _HALVES):
+        raise TypeError(
+            f"input_dtype, which is not the weight's {narrow or dtype}, is {of_input}, but values "
+            f"are quantised to {dtypes.listed(NARROW)}. For a weight-only layer, pass float16 or "
+            "bfloat16, with an 8-bit weight or weight_dtype."
+        )
+    return narrow or of_input, of_input
 
 
 def _padded(weight: Any, is_private: bool) -> Any:
@@ -181,10 +234,6 @@ def _plan_padded(builder: Builder, shape: Shape) -> None:
     elementwise.copy(builder, builder.result(weight.dtype, shape), weight)
 
 
-def _plan_quantized(builder: Builder, request: Quantization) -> None:
-    add_quantize(builder, "weight", builder.views["weight"], request, builder.result)
-
-
 def _weight(builder: Builder, layer: _Layer) -> Factor:
     weight, scale = builder.views["weight"], builder.views.get("weight_scale")
     if layer.format:
@@ -198,6 +247,9 @@ def _plan_checks(builder: Builder, layer: _Layer) -> None:
     _weight(builder, layer)
     if bias := builder.views.get("bias"):
         check_bias(bias, layer.shape[0])
+    if scale := builder.views.get("input_scale"):
+        check_scale_dtype("input_scale", scale)
+    check_gate(layer.options, layer.shape[0])
 
 
 def _plan(builder: Builder, layer: _Layer) -> None:
@@ -207,17 +259,21 @@ def _plan(builder: Builder, layer: _Layer) -> None:
     builder.reads_private = True
     builder.may_band = x.is_dense() and "out" not in builder.views
     b, vector = _weight(builder, layer), len(x.shape) == 1
-    if layer.input_dtype and x.dtype in FLOATS:
-        if scale:
-            raise ValueError(f"input_scale is for an x that is quantised already, not {x.dtype}")
-        if options.batch_invariant and layer.input_mode.rows != 1:
+    becomes, mode = layer.input_dtype if x.dtype in FLOATS else None, layer.input_mode
+    if layer.input_dtype in _HALVES and not becomes:
+        raise TypeError(
+            f"x has dtype {x.dtype}, but a weight-only layer takes {dtypes.listed(FLOATS)}"
+        )
+    a = factor("x", x, scale, mode, k_last=True)._replace(becomes=becomes)
+    if becomes:
+        options = options._replace(out_dtype=options.out_dtype or builder.views.get("out", x).dtype)
+    if becomes in NARROW:
+        if options.batch_invariant and mode.rows != 1 and not scale:
             raise UnsupportedError(
-                f"batch_invariant=True is not possible: with input_mode={layer.input_mode!r}, a "
+                f"batch_invariant=True is not possible: with input_mode={mode!r}, a "
                 "row's scale depends on other rows. Use input_mode='vector'."
             )
-        builder.notes.append(f"x is quantised to {layer.input_dtype} in mode {layer.input_mode!r}.")
-        options = options._replace(out_dtype=options.out_dtype or builder.views.get("out", x).dtype)
-        request = Quantization(layer.input_dtype, layer.input_mode)
-        x, scale = add_quantize(builder, "x", x, request, builder.scratch)
-    a = factor("x", x, scale, layer.input_mode, k_last=True)
+        how = ", by input_scale" if scale else ""
+        builder.notes.append(f"x is quantised to {becomes} in mode {mode!r}{how}.")
+        a = a._replace(mode=mode)
     multiply(builder, options, a, b, (vector, False), (False, bool(layer.format)))

@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 from ltbind._arrays import dynamo
 from ltbind._library.errors import UnsupportedError
+from ltbind._matmul import inputs
 from ltbind._matmul import options as product_options
-from ltbind._matmul.dense.lower import lower as lower_dense
+from ltbind._matmul.dense.routes import add_product
 from ltbind._matmul.describe import describe, factor
 from ltbind._matmul.options import Options
 from ltbind._matmul.product import Factor
@@ -74,11 +75,13 @@ def matmul(
 ) -> Array:
     """`activation(alpha * a @ b + beta * c + bias)` on the GPU, with NumPy's rules for shapes.
 
-    The result is of the operands' kind. `bias` has one value for each column, `activation` is
-    "relu" or "gelu" (the tanh form), and `beta` is 1 when `c` is given. Where the library needs
-    it, operands are padded or copied, unless `strict`. `tune=True` searches for the fastest
-    algorithm once; None searches for a sparse weight only. `batch_invariant=True` gives each row
-    the same bits whatever other rows come with it.
+    The result is of the operands' kind. `bias` has one value for each column, and `beta` is 1
+    when `c` is given. `activation` is "relu", "gelu" (the tanh form), "gelu_erf", "silu" or
+    "swiglu", which turns the columns `[gate | up]` into `silu(gate) * up`, half as wide.
+
+    Where the library needs it, operands are padded or copied, unless `strict`. `tune=True` searches
+    for the fastest route and algorithm once; None searches for a sparse weight only.
+    `batch_invariant=True` gives each row the same bits whatever other rows come with it.
     """
     form, arrays = collect(a, b, c, bias, scales, out)
     if (
@@ -177,6 +180,9 @@ def multiply(
 ) -> None:
     if all(compressed):
         raise UnsupportedError("only one operand may be compressed. Call to_dense() on the other.")
-    if product := describe(builder, options, a, b, vectors):
-        lower = lower_sparse if any(compressed) else lower_dense
-        lower(builder, product.transposed() if compressed[0] else product)
+    if not (product := describe(builder, options, a, b, vectors)):
+        return
+    if not any(compressed):
+        return add_product(builder, product)
+    product = inputs.converted(builder, product)
+    lower_sparse(builder, product.transposed() if compressed[0] else product)

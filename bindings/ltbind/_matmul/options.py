@@ -43,7 +43,7 @@ def parse(
         if not 0 <= workspace_limit < 1 << 63:
             raise ValueError(f"workspace_limit={workspace_limit} is not a size in bytes")
     return Options(
-        arguments.activation(activation),
+        arguments.activation(activation, arguments.ACTIVATIONS),
         None if out_dtype is None else dtypes.parse(out_dtype, "out_dtype"),
         arguments.choice("precision", precision, ("highest", "tf32")) == "tf32",
         arguments.flag("fast_accum", fast_accum),

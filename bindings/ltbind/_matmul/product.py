@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any, NamedTuple
 
-from ltbind._arrays.dtypes import DType
+from ltbind._arrays.dtypes import NARROW, DType
 from ltbind._arrays.views import View
 from ltbind._matmul.epilogue import Epilogue, finish
 from ltbind._matmul.options import Options
@@ -17,7 +17,8 @@ from ltbind._plan.scalars import BOTH, Applies
 class Factor(NamedTuple):
     """An operand as `[..., rows, k]`, with its scale as `[..., row blocks, k blocks]`.
 
-    `room` is the (rows, k) up to which the memory is known to go on with zeros.
+    `room` is the (rows, k) up to which the memory is known to go on with zeros. With `becomes`, the
+    values are still to be quantised or cast to that type, and a scale is a calibrated one.
     """
 
     values: View
@@ -25,10 +26,15 @@ class Factor(NamedTuple):
     mode: ScaleMode = TENSOR
     room: tuple[int, int] = (0, 0)
     name: str = "a"
+    becomes: DType | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.becomes or self.values.dtype
 
 
 class Product(NamedTuple):
-    """`d = a @ b.mT` and its epilogue, whose `c` and `bias` are broadcast to the shape of `d`."""
+    """`d = a @ b.mT` and its epilogue, whose arrays are broadcast to their full shapes."""
 
     a: Factor
     b: Factor
@@ -38,7 +44,7 @@ class Product(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        return self.a.values.dtype
+        return self.a.dtype
 
     @property
     def c(self) -> View | None:
@@ -54,11 +60,11 @@ class Product(NamedTuple):
 
     @property
     def m(self) -> int:
-        return self.d.shape[-2]
+        return self.a.values.shape[-2]
 
     @property
     def n(self) -> int:
-        return self.d.shape[-1]
+        return self.b.values.shape[-2]
 
     @property
     def k(self) -> int:
@@ -74,27 +80,37 @@ class Product(NamedTuple):
 
     @property
     def is_scaled(self) -> bool:
-        return bool(self.a.scale or self.b.scale)
+        return bool(self.a.scale or self.b.scale or self.a.becomes in NARROW)
+
+    @property
+    def is_weight_only(self) -> bool:
+        return self.dtype.size > self.b.dtype.size
 
     @property
     def has_row_bias(self) -> bool:
         """Whether the bias differs between rows, as it does once the product is transposed."""
         return bool(self.bias and _varies_before(self.bias, -1))
 
+    @property
+    def terms(self) -> dict[str, View]:
+        """The matrices that the epilogue adds."""
+        given = {"c": self.c, "bias": self.bias, "residual": self.epilogue.residual}
+        return {name: view for name, view in given.items() if view}
+
     def changed(self, **terms: Any) -> "Product":
         """With these parts of the epilogue replaced."""
         return self._replace(epilogue=self.epilogue._replace(**terms))
 
     def transposed(self) -> "Product":
-        c, bias = (view and view.mT for view in (self.c, self.bias))
-        return self._replace(a=self.b, b=self.a, d=self.d.mT).changed(c=c, bias=bias)
+        terms = {name: view.mT for name, view in self.terms.items()}
+        return self._replace(a=self.b, b=self.a, d=self.d.mT).changed(**terms)
 
     def finish(
         self, builder: Builder, sums: View, *, scaled: bool = False, applies: Applies = BOTH
     ) -> None:
         """Apply the whole epilogue to plain sums, which are `scaled` already or not."""
         a, b = (None, None) if scaled else (self.a.scale, self.b.scale and self.b.scale.mT)
-        sums = sums.corner(self.d.shape)
+        sums = sums.corner((self.batch, self.m, self.n))
         finish(builder, self.d, sums, self.epilogue, scale_a=a, scale_b=b, applies=applies)
 
 
@@ -107,7 +123,8 @@ def shares_b(product: Product) -> bool:
     """Whether the batches can become more rows of `a`."""
     views = [view for view in (product.b.values, product.b.scale) if view]
     same = not any(_varies_before(view, -2) for view in views)
-    return same and (product.a.mode.rows <= 1 or product.batch == 1)
+    in_order = product.a.mode.rows <= 1 and product.m == product.d.shape[-2]  # no gate in the rows
+    return same and (in_order or product.batch == 1)
 
 
 def flatten(builder: Builder, product: Product, *, fold: bool, keep_b: bool = False) -> Product:
@@ -145,7 +162,4 @@ def flatten(builder: Builder, product: Product, *, fold: bool, keep_b: bool = Fa
         a=flat_factor(product.a, shared=False, keep=False),
         b=flat_factor(product.b, shared=fold, keep=keep_b),
         d=flat("out", product.d),
-    ).changed(
-        c=product.c and flat("c", product.c),
-        bias=product.bias and flat("bias", product.bias),
-    )
+    ).changed(**{name: flat(name, view) for name, view in product.terms.items()})

@@ -7,6 +7,7 @@ from ltbind._library.errors import UnsupportedError
 from ltbind._library.faults import Fault
 from ltbind._library.loading import Version, dotted
 from ltbind._matmul.product import Product
+from ltbind._plan.arguments import LIBRARY_ACTIVATIONS
 
 
 class Platform(NamedTuple):
@@ -42,6 +43,13 @@ def refuse(rules: Iterable[Rule], product: Product, platform: Platform) -> None:
     if reason := first(rules, product, platform):
         raise UnsupportedError("{}. {}.".format(*reason))
 
+
+OWN_EPILOGUE = Rule(
+    lambda p, _: p.epilogue.residual or p.epilogue.activation not in (None, *LIBRARY_ACTIVATIONS),
+    "the library has only relu and gelu, and adds nothing after them, "
+    "and the activation is {p.epilogue.activation}",
+    "Drop the activation",
+)
 
 ROW_BIAS = Rule(
     lambda p, _: p.has_row_bias,

@@ -26,6 +26,16 @@ class ScaleMode:
         """The shape of the scale of an operand."""
         return -(-rows // self.rows) if self.rows else 1, -(-k // self.k) if self.k else 1
 
+    @property
+    def row_shift(self) -> int:
+        """What a kernel shifts a row by to find its block."""
+        return max(self.rows, 1).bit_length() - 1
+
+    @property
+    def suits_kernels(self) -> bool:
+        """Whether those of ours that step through k in 128s can apply it."""
+        return self.k in (0, 128) and self.rows in (0, 1 << self.row_shift)
+
     def attribute(self, operand: str) -> dict[str, int]:
         """What selects it for the C library's "a" or "b", as a keyword of `MatmulDesc`."""
         if lt.library.has(f"CUBLASLT_MATMUL_MATRIX_SCALE_{self.enumerator}"):

@@ -25,12 +25,12 @@ _POINTERS = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ScaleSet:
-    """float32 scales, of the operands' kind. A missing one is 1.
+    """Scales of the operands' kind, in float32, bfloat16, float16 or e8m0. A missing one is 1.
 
     An operand's value is its stored value times its scale. The result is multiplied by `d` before
-    it is narrowed, and `amax` receives its largest magnitude before that.
+    it is narrowed, and `amax` receives its largest magnitude before that, in float32.
 
-    Shapes for `a[m, k] @ b[k, n]`, with block counts rounded up:
+    Shapes for `a[m, k] @ b[k, n]`, with block counts rounded up and any further axes of length 1:
 
     - "tensor": one element
     - "vector": `[m]` and `[n]`
@@ -52,8 +52,7 @@ class ScaleSet:
         for name in ("a_mode", "b_mode"):
             object.__setattr__(self, name, parse_mode(name, getattr(self, name)).name)
         for name in SLOTS[:4]:
-            if isinstance(value := getattr(self, name), np.floating):  # as `1 / scale` gives
-                object.__setattr__(self, name, np.asarray(value))
+            object.__setattr__(self, name, as_array(getattr(self, name)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -97,6 +96,11 @@ class ScaleParts(NamedTuple):
     arrays: tuple[Any, ...] = ()
 
 
+def as_array(scale: Any) -> Any:
+    """NumPy gives a scalar for `1 / scale`."""
+    return np.asarray(scale) if isinstance(scale, np.generic) else scale
+
+
 def parts_of(scales: Any) -> ScaleParts:
     if not isinstance(scales, ScaleSet):
         raise TypeError(f"scales must be an ltbind.ScaleSet, not {type(scales).__name__}")
@@ -112,6 +116,6 @@ def _address(name: str, scale: Any) -> int:
     if not isinstance(kind, Kind):
         raise TypeError(f"{name} is {kind.title}, but apply() needs a GPU array or an address")
     if (dtype := kind.describe(name, scale).dtype) is not F32:
-        raise TypeError(f"{name} has dtype {dtype}, but scales are float32")
+        raise TypeError(f"{name} has dtype {dtype}, but the library reads float32")
     kind.check(Roles((name,)), [scale])
     return kind.address(scale)

@@ -9,6 +9,9 @@ import numpy as np
 
 from ltbind._library.errors import nearest
 
+LIBRARY_ACTIVATIONS = ("relu", "gelu")
+ACTIVATIONS = (*LIBRARY_ACTIVATIONS, "gelu_erf", "silu", "swiglu")
+
 
 def choice(name: str, value: object, choices: Sequence[str]) -> str:
     """One of `choices`, in any case."""
@@ -21,8 +24,14 @@ def choice(name: str, value: object, choices: Sequence[str]) -> str:
     return word
 
 
-def activation(value: object) -> str | None:
-    return None if value is None else choice("activation", value, ("relu", "gelu"))
+def activation(value: object, choices: Sequence[str] = LIBRARY_ACTIVATIONS) -> str | None:
+    """Only swapped letters get a suggestion: quick_gelu, elu and glu are other functions."""
+    if isinstance(value, str) and sorted(value.strip().lower()) not in map(sorted, choices):
+        raise ValueError(
+            f"activation must be one of {', '.join(map(repr, choices))}, not {value!r}. "
+            "Apply any other function to the result."
+        )
+    return None if value is None else choice("activation", value, choices)
 
 
 def flag(name: str, value: object) -> bool:

@@ -33,7 +33,7 @@ class Program:
         self._notes = (*builder.notes, *(fault.avoided for fault in dict.fromkeys(builder.avoided)))
         self._added = tuple(builder.added)
         self.weight = max(len(builder.steps), 1) + _SPARSE_WEIGHT * builder.holds_plans
-        self.enqueue = _in_order(builder.steps)  # needs the scratch address as the last one
+        self.enqueue = in_order(builder.steps)  # needs the scratch address as the last one
         simple = not (
             self.scratch_size or self.waits or builder.holds_plans or builder.reads_private
         )
@@ -89,7 +89,7 @@ class _Careful:
         self._enqueue([*addresses, memory.address] if memory else addresses, stream, scalars)
 
 
-def _in_order(steps: Sequence[Step]) -> Step:
+def in_order(steps: Sequence[Step]) -> Step:
     if len(steps) == 1:
         return steps[0]
 

@@ -1,7 +1,7 @@
 """Times candidates of one product on data of its own, for dense and sparse alike."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from statistics import median
@@ -179,6 +179,13 @@ class Bench:
         driver.event_synchronize(end)
         return driver.event_elapsed_time(start, end) / 1e3 / len(self.addresses)
 
+    def fastest(self, graphs: Sequence[Graph]) -> tuple[int, list[float]]:
+        """The winner's place, and the seconds of each. The first wins unless clearly beaten."""
+        rounds = [[self.time(graph) for graph in graphs] for _ in range(_ROUNDS)]
+        times = [median(column) for column in zip(*rounds, strict=True)]
+        best = min(range(len(times)), key=times.__getitem__)
+        return best if times[best] < _MARGIN * times[0] else 0, times
+
 
 class Race(Generic[T]):
     """Finds the fastest candidate whose result is right. The default enters first.
@@ -225,10 +232,8 @@ class Race(Generic[T]):
             if len(finalists) <= _FINALISTS and bench.result(entry.graph) == expected:
                 finalists.append(entry)
         bench.fill("random")
-        rounds = [[bench.time(entry.graph) for entry in finalists] for _ in range(_ROUNDS)]
-        times = [median(column) for column in zip(*rounds, strict=True)]
-        best = min(range(len(times)), key=times.__getitem__)
-        winner = finalists[best if times[best] < _MARGIN * times[0] else 0]
+        best, times = bench.fastest([entry.graph for entry in finalists])
+        winner = finalists[best]
         self.standings = [
             Standing(entry.candidate, seconds, entry is default, entry is winner)
             for entry, seconds in zip(finalists, times, strict=True)

@@ -8,7 +8,7 @@ from ltbind.testing._memory import Array
 
 # The values of cudaDataType.
 F32, F64, F16, I8, C64, C128, I32, BF16, E4M3, E5M2 = 0, 1, 2, 3, 4, 5, 10, 14, 28, 29
-FP8 = (E4M3, E5M2)
+FP8, E8M0, ABSENT = (E4M3, E5M2), 30, -1
 
 STORAGE: dict[int, np.dtype[Any]] = {
     F32: np.dtype("f4"),
@@ -21,6 +21,7 @@ STORAGE: dict[int, np.dtype[Any]] = {
     BF16: np.dtype("u2"),
     E4M3: np.dtype("u1"),
     E5M2: np.dtype("u1"),
+    E8M0: np.dtype("u1"),
 }
 
 
@@ -39,6 +40,7 @@ def _e5m2_values() -> Array:
 _FP8_VALUES = {
     E4M3: _e4m3_values(),
     E5M2: _e5m2_values(),
+    E8M0: np.array([*2.0 ** np.arange(-127, 128), np.nan], np.float32),
 }
 # Fraction bits, the least normal exponent, the greatest finite value.
 _FP8_FORMATS = {E4M3: (3, -6, 448), E5M2: (2, -14, 57344)}
@@ -46,7 +48,7 @@ _FP8_FORMATS = {E4M3: (3, -6, 448), E5M2: (2, -14, 57344)}
 
 def widen(stored: Array, dtype: int) -> Array:
     """The values of stored elements; the narrow floating-point types become float32."""
-    if dtype in FP8:
+    if dtype in _FP8_VALUES:
         return np.asarray(_FP8_VALUES[dtype][stored])
     if dtype == BF16:
         return np.asarray(stored.astype(np.uint32) << 16).view(np.float32)

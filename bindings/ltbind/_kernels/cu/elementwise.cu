@@ -84,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy(const CopyParameters 
 #endif
 
 #ifdef REAL
-EXPORTED enum Array : int { TARGET, SOURCE, SCALE_A, SCALE_B, ADDEND, BIAS, ARRAYS };
+EXPORTED enum Array : int { TARGET, SOURCE, SCALE_A, SCALE_B, ADDEND, BIAS, RESIDUAL, ARRAYS };
 
 // A null pointer is an absent term or factor.
 EXPORTED struct FinishParameters {
@@ -94,74 +94,99 @@ EXPORTED struct FinishParameters {
     double alpha, beta;
     i64 activation, code[ARRAYS];
     i64 wide;  // a bit for each array whose runs are whole, contiguous and aligned
+    i64 single;  // likewise, for those with one value for a whole run
+    i64 up[ARRAYS];  // for SWIGLU, from an element of the gate to its `up`
     Walk walk;
     i64 step[ARRAYS], stride[ARRAYS][RANK];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParameters p) {
-    const Place<ARRAYS> place = locate<ARRAYS>(p);
-    REAL x[RUN], y[RUN];
-    const auto read = [&](Array which, auto format) {
+// With FIXED, these are known when the kernel is compiled, and all its loads start together.
+struct Shape {
+    i64 activation, wide, single, code[ARRAYS];
+};
+
+#ifdef FIXED
+#define PART DEVICE
+#else
+#define PART __noinline__  // one copy for all arrays, which compiles several times sooner
+#endif
+
+PART Run<REAL> read_run(const void* array, i64 code, i64 offset, i64 step, int count, bool wide, bool single) {
+    Run<REAL> x;
+    with_format(code, [&](auto format) {
         typedef typename decltype(format)::Stored Stored;
-        const Stored* first = (const Stored*)p.array[which] + place.offset[which];
-        const i64 step = p.step[which] * p.walk.lanes;
+        const Stored* first = (const Stored*)array + offset;
         Run<Stored> run = {};
-        if (place.count && p.wide >> which & 1) {
+        if (wide) {
             run = *(const Run<Stored>*)first;
-        } else if (place.count && !step) {
+        } else if (single) {
             UNROLL for (int i = 0; i < RUN; ++i) run.at[i] = *first;
         } else {
-            UNROLL for (int i = 0; i < RUN; ++i) if (i < place.count) run.at[i] = first[i * step];
+            UNROLL for (int i = 0; i < RUN; ++i) if (i < count) run.at[i] = first[i * step];
         }
-        UNROLL for (int i = 0; i < RUN; ++i) y[i] = format.read(run.at[i]);
+        UNROLL for (int i = 0; i < RUN; ++i) x.at[i] = format.read(run.at[i]);
+    });
+    return x;
+}
+
+PART REAL activate(REAL x, i64 activation) { return activated(x, activation); }
+
+extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParameters p) {
+#ifdef FIXED
+    constexpr Shape shape = FIXED;
+#else
+    const auto& shape = p;
+#endif
+    Place<ARRAYS> place = locate<ARRAYS>(p);
+    UNROLL for (int i = 0; i < ARRAYS; ++i) if (!place.count) place.offset[i] = 0;
+    wait_for_earlier_kernels();
+
+    // Calls `use` with each index and value of an array's run, if there is such an array.
+    const auto with_run = [&](Array which, bool up, auto use) {
+        if (shape.code[which] == NONE) return;
+        const Run<REAL> run = read_run(p.array[which], shape.code[which], place.offset[which] + up * p.up[which],
+                                       p.step[which] * p.walk.lanes, place.count, shape.wide >> which & 1,
+                                       shape.single >> which & 1);
+        UNROLL for (int i = 0; i < RUN; ++i) use(i, run.at[i]);
     };
-    const REAL alpha = p.alpha;
-    UNROLL for (int i = 0; i < RUN; ++i) x[i] = alpha;
-    UNROLL for (int which = SCALE_A; which <= SCALE_B; ++which) {
-        if (!p.array[which]) continue;
-        read((Array)which, Float32());
-        UNROLL for (int i = 0; i < RUN; ++i) x[i] *= y[i];
-    }
-    with_format(p.code[SOURCE], [&](auto format) { read(SOURCE, format); });
-    UNROLL for (int i = 0; i < RUN; ++i) x[i] *= y[i];
-    if (p.array[ADDEND] && p.beta != 0) {
-        const REAL beta = (REAL)p.beta * (p.scale_c ? *p.scale_c : 1.0f);
-        with_format(p.code[ADDEND], [&](auto format) { read(ADDEND, format); });
-        UNROLL for (int i = 0; i < RUN; ++i) x[i] += beta * y[i];
-    }
-    if (p.array[BIAS]) {
-        with_format(p.code[BIAS], [&](auto format) { read(BIAS, format); });
-        UNROLL for (int i = 0; i < RUN; ++i) x[i] += y[i];
-    }
-    if (p.activation == RELU) {
-        UNROLL for (int i = 0; i < RUN; ++i) x[i] = x[i] < 0 ? 0 : x[i];
-    } else if (p.activation == GELU) {
-        UNROLL for (int i = 0; i < RUN; ++i) {  // (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u))
-            const REAL cubic = x[i] + (REAL)0.044715 * x[i] * x[i] * x[i];
-            x[i] /= 1 + exp((REAL)-1.5957691216057308 * cubic);
+    REAL x[RUN];
+    const bool gated = shape.activation == SWIGLU;
+    for (int up = 0; up <= gated; ++up) {
+        REAL y[RUN];
+        UNROLL for (int i = 0; i < RUN; ++i) y[i] = (REAL)p.alpha;
+        const auto multiply = [&](int i, REAL value) { y[i] *= value; };
+        with_run(SCALE_A, up, multiply);
+        with_run(SCALE_B, up, multiply);
+        with_run(SOURCE, up, multiply);
+        if (shape.code[ADDEND] != NONE && p.beta != 0) {
+            const REAL beta = (REAL)p.beta * (p.scale_c ? *p.scale_c : 1.0f);
+            with_run(ADDEND, up, [&](int i, REAL value) { y[i] += beta * value; });
+        }
+        with_run(BIAS, up, [&](int i, REAL value) { y[i] += value; });
+        if (up) {
+            UNROLL for (int i = 0; i < RUN; ++i) x[i] *= y[i];
+        } else {
+            UNROLL for (int i = 0; i < RUN; ++i) x[i] = shape.activation ? activate(y[i], shape.activation) : y[i];
         }
     }
+    with_run(RESIDUAL, false, [&](int i, REAL value) { x[i] += value; });
     if (p.amax) {
-        u32 largest = 0;  // as bits, sizes keep their order and NaN is above all
-        UNROLL for (int i = 0; i < RUN; ++i) {
-            if (i < place.count) largest = max(largest, __float_as_uint((float)x[i]) & 0x7fffffff);
-        }
-        for (int apart = 16; apart; apart >>= 1) {
-            largest = max(largest, __shfl_xor_sync(~0u, largest, apart));
-        }
-        if (threadIdx.x % 32 == 0 && largest > *(volatile u32*)p.amax) atomicMax(p.amax, largest);
+        u32 largest = 0;
+        UNROLL for (int i = 0; i < RUN; ++i) if (i < place.count) largest = max(largest, magnitude(x[i]));
+        largest = lanes_max(largest, 32);
+        if (threadIdx.x % 32 == 0) raise_to(p.amax, largest);
     }
     const REAL scale = p.scale_d ? *p.scale_d : 1.0f;
-    with_format(p.code[TARGET], [&](auto format) {
+    with_format(shape.code[TARGET], [&](auto format) {
         typedef typename decltype(format)::Stored Stored;
         Stored* first = (Stored*)p.array[TARGET] + place.offset[TARGET];
         const i64 step = p.step[TARGET] * p.walk.lanes;
         Run<Stored> run;
         UNROLL for (int i = 0; i < RUN; ++i) run.at[i] = format.write(x[i] * scale);
-        if (place.count && p.wide >> TARGET & 1) {
-            *(Run<Stored>*)first = run;
-        } else {
+        if (!(shape.wide >> TARGET & 1)) {
             UNROLL for (int i = 0; i < RUN; ++i) if (i < place.count) first[i * step] = run.at[i];
+        } else if (place.count) {
+            *(Run<Stored>*)first = run;
         }
     });
 }

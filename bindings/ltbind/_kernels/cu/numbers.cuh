@@ -3,6 +3,9 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define EXPORTED  // marks a struct or enum that parameters.py reads, for Python and the twins
+#ifndef ARCH  // scripts/posing.py sets it, to run the code for older GPUs on a newer one
+#define ARCH __CUDA_ARCH__
+#endif
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -10,8 +13,32 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-enum Code : int { F32 = 0, F64 = 1, F16 = 2, I8 = 3, I32 = 10, BF16 = 14, E4M3 = 28, E5M2 = 29 };
-EXPORTED enum Activation : int { IDENTITY, RELU, GELU };
+enum Code : int {
+    NONE = -1, F32, F64, F16, I8, I32 = 10, BF16 = 14, E4M3 = 28, E5M2, E8M0
+};
+EXPORTED enum Activation : int { IDENTITY, RELU, GELU, GELU_ERF, SILU, SWIGLU };
+
+// A kernel that is launched early starts while the one before it still runs. Until this returns,
+// it must write nothing, and may read only by `prefetch`.
+DEVICE void wait_for_earlier_kernels() {
+#if ARCH >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Without this, the next kernel starts when this one's blocks have ended.
+DEVICE void let_next_kernel_start() {
+#if ARCH >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Asks for bytes to be brought into the L2 cache, in which nothing can go stale.
+DEVICE void prefetch(const void* first, u32 bytes) {
+#if ARCH >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#endif
+}
 
 // Neighbouring elements that move in as few accesses as possible.
 constexpr int RUN = 8;
@@ -29,7 +56,7 @@ DEVICE float from_half(u16 bits) {
 // Rounds to the nearest FP8 value, ties to even, and saturates. LARGEST is that value's bits.
 template <int MANTISSA, int BIAS, int LARGEST>
 DEVICE u8 to_fp8(float x) {
-#if __CUDA_ARCH__ >= 890
+#if ARCH >= 890
     u16 pair;
     if (MANTISSA == 3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
     else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
@@ -68,7 +95,7 @@ struct BFloat16 {
     typedef u16 Stored;
     static DEVICE float read(Stored x) { return __uint_as_float((u32)x << 16); }
     static DEVICE Stored write(float x) {
-#if __CUDA_ARCH__ >= 800
+#if ARCH >= 800
         u16 bits;
         asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
         return bits;
@@ -90,6 +117,11 @@ struct Float8E5M2 {
     typedef u8 Stored;
     static DEVICE float read(Stored x) { return from_half(x << 8); }
     static DEVICE Stored write(float x) { return to_fp8<2, 15, 0x7b>(x); }
+};
+struct Float8E8M0 {  // a power of two, for scales; it is never written
+    typedef u8 Stored;
+    static DEVICE float read(Stored x) { return __uint_as_float(x << 23 | (x % 255 == 0) << 22); }
+    static DEVICE Stored write(float) { return 0; }
 };
 struct Int8 {
     typedef signed char Stored;
@@ -115,5 +147,42 @@ DEVICE void with_format(i64 code, Work work) {
         case E5M2: return work(Float8E5M2());
         case I8: return work(Int8());
         case I32: return work(Int32());
+        case E8M0: return work(Float8E8M0());
     }
+}
+
+DEVICE float read_at(const void* array, i64 code, i64 index) {
+    float x = 1;  // for NONE, which is a missing scale
+    with_format(code, [&](auto format) {
+        x = format.read(((const typename decltype(format)::Stored*)array)[index]);
+    });
+    return x;
+}
+
+// For SWIGLU this is the gate's part.
+template <class Real>
+DEVICE Real activated(Real x, i64 activation) {
+    switch (activation) {
+        case IDENTITY: return x;
+        case RELU: return x < 0 ? 0 : x;
+        case GELU:  // (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u))
+            return x / (1 + exp((Real)-1.5957691216057308 * (x + (Real)0.044715 * x * x * x)));
+        case GELU_ERF: return x / 2 * erfc((Real)-0.7071067811865476 * x);
+        default: return x / (1 + exp(-x));
+    }
+}
+
+// As bits, magnitudes keep their order, and NaN is above all.
+DEVICE u32 magnitude(float x) { return __float_as_uint(x) & 0x7fffffff; }
+
+// The largest value of each group of `lanes` neighbours. The whole warp must call it.
+DEVICE u32 lanes_max(u32 value, int lanes) {
+    for (int apart = lanes / 2; apart; apart >>= 1) {
+        value = max(value, __shfl_xor_sync(~0u, value, apart));
+    }
+    return value;
+}
+
+DEVICE void raise_to(u32* largest, u32 value) {
+    if (value > *(volatile u32*)largest) atomicMax(largest, value);
 }

@@ -1,134 +1,206 @@
-// Finds the largest magnitude of each tile of x[batch, rows, columns], and writes the tile's scale
-// and its scaled values. quantize.py chooses the tiles. X_CODE and VALUE_CODE are the types.
+// Quantises x[batch, rows, columns] in tiles, each of which lies under one scale and is read once,
+// into registers. quantize.py chooses the tiles. X_FORMAT and VALUE_CODE are the types.
 #include "numbers.cuh"
+#include "quantize.cuh"
 
-constexpr int THREADS = 256;
-constexpr float LIMIT = VALUE_CODE == I8 ? 127.0f : VALUE_CODE == E4M3 ? 448.0f : 57344.0f;
-constexpr u32 INFINITE = 0x7f800000;
+typedef Held<X_FORMAT> HeldRun;
+typedef X_FORMAT::Stored Stored;
+
+// Where a tile's scale comes from. MEASURE only raises `largest`, which MEASURED then reads.
+// With WHOLE, each block measures all of a small x, which saves two launches.
+EXPORTED enum Phase : int { OWN, MEASURE, MEASURED, GIVEN, WHOLE };
 
 EXPORTED struct Parameters {
     const void* x;
     u8* values;  // dense
-    float* scales;
-    u32* shared;  // zeroed {tickets, finished tiles, largest}, if all tiles share one scale
-    i64 wide;  // wide: runs of x are whole, contiguous and aligned
-    i64 rows, columns, x_stride[3], scale_stride[3];
-    i64 tile_rows, tile_columns, tiles_down, tiles_across, tiles;
-    i64 team;  // threads for each tile: up to 32, or the whole block
+    float* scales;  // null if they are not wanted
+    const void* given;
+    u32* largest;
+    i64 x_stride[3], rows, columns;
+    i64 scale_stride[3], source_stride[3];  // by tile; the source is `given` or `largest`
+    int phase, given_code;
+    int tile_rows, tile_columns, tiles_down, tiles_across, tiles;
+    int team;  // threads for each tile: a power of two up to 32, or the whole block
+    int lets_next_start;
+    // Errands for the product that follows: to widen the weight's scales, and to fetch its start.
+    const void* narrow_scales;
+    float* wide_scales;
+    const u8* weight;
+    i64 weight_stride;
+    int narrow_code, scale_count, weight_rows, weight_bytes;
 };
 
-// Calls work(x[RUN], count, place in `values`) for this thread's runs of the tile.
-template <class Work>
-DEVICE void visit(const Parameters& p, i64 batch, i64 top, i64 left, Work work) {
-    const u32 width = min(p.tile_columns, p.columns - left), height = min(p.tile_rows, p.rows - top);
-    const u32 across = (width + RUN - 1) / RUN;
-    with_format(X_CODE, [&](auto format) {
-        typedef typename decltype(format)::Stored Stored;
-        _Pragma("unroll 2") for (u32 run = threadIdx.x & (p.team - 1); run < across * height; run += p.team) {
-            const u32 down = height == 1 ? 0 : run / across, column = (run - down * across) * RUN;
-            const int count = min(RUN, width - column);
-            const Stored* first = (const Stored*)p.x + batch * p.x_stride[0] +
-                                  (top + down) * p.x_stride[1] + (left + column) * p.x_stride[2];
-            Run<Stored> stored = {};
-            if (p.wide) {
-                stored = *(const Run<Stored>*)first;
-            } else {
-                UNROLL for (int i = 0; i < RUN; ++i) if (i < count) stored.at[i] = first[i * p.x_stride[2]];
-            }
-            float x[RUN];
-            UNROLL for (int i = 0; i < RUN; ++i) x[i] = format.read(stored.at[i]);
-            work(x, count, (batch * p.rows + top + down) * p.columns + left + column);
-        }
-    });
+struct Tile {
+    u32 batch, down, across;
+
+    DEVICE Tile(const Parameters& p, u32 number) {
+        const u32 line = number / p.tiles_across;
+        across = number - line * p.tiles_across, batch = line / p.tiles_down;
+        down = line - batch * p.tiles_down;
+    }
+    DEVICE Tile(u32 batch, u32 down, u32 across) : batch(batch), down(down), across(across) {}
+    DEVICE i64 in(const i64 (&stride)[3]) const {
+        return batch * stride[0] + down * stride[1] + across * stride[2];
+    }
+};
+
+// The scale of a tile. One of the threads that ask for it must be its `keeper`.
+DEVICE float find_scale(const Parameters& p, Tile tile, u32 largest, bool keeper) {
+    const i64 source = tile.in(p.source_stride);
+    if (p.phase == MEASURED) largest = p.largest[source];
+    const float scale = p.phase == GIVEN ? read_at(p.given, p.given_code, source) : scale_for(largest);
+    const bool repeats = (tile.batch && !p.scale_stride[0]) || (tile.down && !p.scale_stride[1]) ||
+                         (tile.across && !p.scale_stride[2]);
+    if (keeper && p.scales && !repeats) p.scales[tile.in(p.scale_stride)] = scale;
+    return scale;
 }
 
 // The largest of the team's values. Every thread of the block must call it.
 DEVICE u32 team_max(u32 value, int team) {
-    __shared__ u32 of_warp[THREADS / 32];
-    for (int apart = min(team, 32) / 2; apart; apart >>= 1) {
-        value = max(value, __shfl_xor_sync(~0u, value, apart));
-    }
+    __shared__ u32 of_warp[32];
+    value = lanes_max(value, min(team, 32));
     if (team <= 32) return value;
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
     __syncthreads();
-    UNROLL for (int warp = 0; warp < THREADS / 32; ++warp) value = max(value, of_warp[warp]);
-    return value;
+    return lanes_max(threadIdx.x % 32 < team / 32 ? of_warp[threadIdx.x % 32] : 0, 32);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Parameters p) {
-    u32 tile = ((u64)blockIdx.x * THREADS + threadIdx.x) >> __ffs((int)p.team) - 1;
-    bool measures = true, converts = true;
-    if (p.shared) {
-        // Twice as many blocks as tiles. Those that start first measure and the others wait for
-        // them, so that no block waits for one that has not started.
-        __shared__ u32 ticket;
-        if (threadIdx.x == 0) ticket = atomicAdd(p.shared, 1);
-        __syncthreads();
-        measures = ticket < p.tiles, converts = !measures;
-        tile = measures ? ticket : 2 * p.tiles - 1 - ticket;  // the last tiles are still cached
+DEVICE void begin(const Parameters& p) {
+    const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
+    // Neighbouring rows go to different blocks, since a warp issues these one by one.
+    for (u32 row = threadIdx.x * gridDim.x + blockIdx.x; row < p.weight_rows; row += threads) {
+        prefetch(p.weight + row * p.weight_stride, p.weight_bytes);
     }
-    const bool exists = tile < p.tiles;
-    const u32 line = tile / (u32)p.tiles_across, across = tile - line * p.tiles_across;
-    const u32 batch = line / (u32)p.tiles_down, down = line - batch * p.tiles_down;
-    const i64 top = down * p.tile_rows, left = across * p.tile_columns;
+    wait_for_earlier_kernels();
+    if (p.lets_next_start) let_next_kernel_start();
+    for (u32 i = thread; i < p.scale_count; i += threads) {
+        p.wide_scales[i] = read_at(p.narrow_scales, p.narrow_code, i);
+    }
+}
 
-    u32 largest = 0;  // as bits, magnitudes keep their order
-    if (measures) {
-        if (exists) visit(p, batch, top, left, [&](const float(&x)[RUN], int, i64) {
-            u32 bits[RUN], of_run = 0;
-            UNROLL for (int i = 0; i < RUN; ++i) {
-                bits[i] = __float_as_uint(x[i]) & 0x7fffffff;
-                of_run = max(of_run, bits[i]);
-            }
-            if (of_run >= INFINITE) {  // only finite values count, but int8's scale takes its NaN
-                of_run = 0;
-                UNROLL for (int i = 0; i < RUN; ++i) {
-                    const bool counts = VALUE_CODE == I8 ? bits[i] != INFINITE : bits[i] < INFINITE;
-                    if (counts) of_run = max(of_run, bits[i]);
-                }
-            }
-            largest = max(largest, of_run);
-        });
-        largest = team_max(largest, p.team);
+#ifdef HELD
+// Each thread holds HELD runs. With WIDE they are whole, contiguous and aligned. A tile of several
+// rows is ACROSS runs wide; 0 says that it has one row.
+template <class Work>
+DEVICE void for_runs(const Parameters& p, Tile tile, u32 member, Work work) {
+    const i64 top = (i64)tile.down * p.tile_rows, left = (i64)tile.across * p.tile_columns;
+    const int width = min((i64)p.tile_columns, p.columns - left);
+    const int height = min((i64)p.tile_rows, p.rows - top);
+    const Stored* x = (const Stored*)p.x + tile.batch * p.x_stride[0] + top * p.x_stride[1];
+    u8* values = p.values + (tile.batch * p.rows + top) * p.columns + left;
+    const i64 step = WIDE ? 1 : p.x_stride[2];
+    UNROLL for (int i = 0; i < HELD; ++i) {
+        const u32 run = member + i * p.team;
+        const int down = ACROSS ? run / max(ACROSS, 1) : 0, column = (run - down * ACROSS) * RUN;
+        const int count = down < height ? width - column : 0;
+        const Stored* first = x + down * p.x_stride[1] + (left + column) * step;
+        work(i, count, first, values + down * p.columns + column);
     }
-    if (!converts) {
-        if (threadIdx.x == 0) {
-            atomicMax(p.shared + 2, largest);
-            __threadfence();
-            atomicAdd(p.shared + 1, 1);
-        }
-        return;
-    }
-    if (!measures) {
-        if (threadIdx.x == 0) {
-            while (*(volatile u32*)(p.shared + 1) < p.tiles) __nanosleep(200);
-            __threadfence();
-            largest = *(volatile u32*)(p.shared + 2);
-        }
-        largest = team_max(largest, p.team);
-    }
-    if (!exists) return;
+}
 
-    float scale = largest ? __uint_as_float(largest) / LIMIT : 1.0f;
-    if (scale < 0x1p-126f) scale = 0x1p-126f;
-    if ((threadIdx.x & (p.team - 1)) == 0 && (!p.shared || tile == 0)) {
-        p.scales[batch * p.scale_stride[0] + down * p.scale_stride[1] + across * p.scale_stride[2]] = scale;
-    }
-    const float inverse = 1.0f / scale;
-    visit(p, batch, top, left, [&](const float(&x)[RUN], int count, i64 place) {
-        Run<u8> run;
-        UNROLL for (int i = 0; i < RUN; ++i) {
-            // One Newton step makes this x / scale. An infinity turns the step into NaN.
-            const float rough = x[i] * inverse, exact = fmaf(fmaf(-rough, scale, x[i]), inverse, rough);
-            const float y = exact == exact ? exact : rough;
-            run.at[i] = VALUE_CODE == E4M3   ? Float8E4M3::write(y)
-                        : VALUE_CODE == E5M2 ? Float8E5M2::write(y)
-                                             : (u8)max(-127, (int)Int8::write(y));
-        }
-        if (p.wide) {
-            *(Run<u8>*)(p.values + place) = run;
+DEVICE void load(const Parameters& p, Tile tile, u32 member, bool exists, HeldRun (&held)[HELD]) {
+    for_runs(p, tile, member, [&](int i, int count, const Stored* first, u8*) {
+        held[i] = {};
+        if (WIDE) {
+            if (exists && count > 0) held[i] = *(const HeldRun*)first;
         } else {
-            UNROLL for (int i = 0; i < RUN; ++i) if (i < count) p.values[place + i] = run.at[i];
+            UNROLL for (int j = 0; j < RUN; ++j) {
+                if (exists && j < count) ((Stored*)&held[i])[j] = first[j * p.x_stride[2]];
+            }
         }
     });
 }
+
+DEVICE u32 measure_held(const HeldRun (&held)[HELD]) {
+    u32 largest = 0;
+    UNROLL for (int i = 0; i < HELD; ++i) {
+        float x[RUN];
+        held[i].read(x);
+        largest = max(largest, measure(x));
+    }
+    return largest;
+}
+
+extern "C" __global__ void __launch_bounds__(1024) quantize(const Parameters p) {
+    const bool is_block = p.team > 32;
+    const u32 member = is_block ? threadIdx.x : threadIdx.x & (p.team - 1);
+    const u32 place = is_block ? blockIdx.x : ((u64)blockIdx.x * blockDim.x + threadIdx.x) >> __ffs(p.team) - 1;
+    const bool exists = place < p.tiles;
+    // The tiles that were measured last are still cached.
+    const Tile tile(p, p.phase == MEASURED && exists ? p.tiles - 1 - place : place);
+    begin(p);
+
+    HeldRun held[HELD];
+    u32 largest = 0;
+    if (p.phase == WHOLE) {
+        for (u32 other = 0; other < p.tiles; ++other) {
+            load(p, Tile(p, other), member, true, held);
+            largest = max(largest, measure_held(held));
+        }
+    }
+    load(p, tile, member, exists, held);
+    if (p.phase == OWN || p.phase == MEASURE) largest = measure_held(held);
+    if (p.phase != MEASURED && p.phase != GIVEN) largest = team_max(largest, p.team);
+    if (!exists) return;
+    if (p.phase == MEASURE) {
+        if (!member) raise_to(p.largest + tile.in(p.source_stride), largest);
+        return;
+    }
+    const float scale = find_scale(p, tile, largest, !member), inverse = 1.0f / scale;
+    for_runs(p, tile, member, [&](int i, int count, const Stored*, u8* first) {
+        float x[RUN];
+        held[i].forget();
+        held[i].read(x);
+        const Values<RUN> values = quantized(x, scale, inverse);
+        if (WIDE) {
+            if (count > 0) *(Values<RUN>*)first = values;
+        } else {
+            UNROLL for (int j = 0; j < RUN; ++j) if (j < count) first[j] = values.word[j / 4] >> j % 4 * 8;
+        }
+    });
+}
+#else
+// For an x whose rows lie side by side. A block of 128 threads takes 128 rows by 128 columns, and a
+// thread 8 by 16 of them, so that it loads and stores 16 bytes at a time.
+extern "C" __global__ void __launch_bounds__(128) quantize_turned(const Parameters p) {
+    constexpr int SPAN = 16;
+    const u32 place = p.phase == MEASURED ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    const u32 blocks_down = (p.rows + 127) / 128, line = place / blocks_down;
+    const u32 batch = line / p.tiles_across, across = line - batch * p.tiles_across;
+    const u32 top = (place - line * blocks_down) * 128 + threadIdx.x / 8 * RUN;
+    const i64 left = (i64)across * 128 + threadIdx.x % 8 * SPAN;
+    const bool exists = top < p.rows && left < p.columns;
+    const Stored* first = (const Stored*)p.x + batch * p.x_stride[0] + top + left * p.x_stride[2];
+    begin(p);
+
+    HeldRun held[SPAN] = {};
+    UNROLL for (int j = 0; j < SPAN; ++j) if (exists) held[j] = *(const HeldRun*)(first + j * p.x_stride[2]);
+    float x[SPAN];
+    const auto read_row = [&](int i) { UNROLL for (int j = 0; j < SPAN; ++j) x[j] = held[j][i]; };
+
+    // Of the eight lanes that share eight rows, each looks after one row's scale.
+    const int own = threadIdx.x % 8;
+    u32 largest = 0;
+    if (p.phase == OWN || p.phase == MEASURE) {
+        UNROLL for (int i = 0; i < RUN; ++i) {
+            read_row(i);
+            const u32 of_row = lanes_max(measure(x), 8);
+            if (i == own) largest = of_row;
+        }
+        if (p.tile_rows > 1) largest = team_max(largest, 128);
+    }
+    UNROLL for (HeldRun& run : held) run.forget();
+    const Tile tile(batch, (top + own) / p.tile_rows, across);
+    const bool keeper = top < p.rows && (p.tile_rows == 1 || !threadIdx.x);
+    if (p.phase == MEASURE) {
+        if (keeper) raise_to(p.largest + tile.in(p.source_stride), largest);
+        return;
+    }
+    const float scale = top < p.rows ? find_scale(p, tile, largest, keeper) : 1, inverse = 1.0f / scale;
+    UNROLL for (int i = 0; i < RUN; ++i) {
+        read_row(i);
+        const auto values = quantized(x, __shfl_sync(~0u, scale, i, 8), __shfl_sync(~0u, inverse, i, 8));
+        if (exists) *(Values<SPAN>*)(p.values + (batch * p.rows + top + i) * p.columns + left) = values;
+    }
+}
+#endif

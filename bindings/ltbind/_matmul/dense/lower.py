@@ -9,6 +9,7 @@ from ltbind._matmul.dense.algorithms import NoAlgorithm
 from ltbind._matmul.dense.gemm import add_gemm
 from ltbind._matmul.dense.pieces import SPAN_LIMIT
 from ltbind._matmul.dense.problem import Arrays
+from ltbind._matmul.dense.widening import widen
 from ltbind._matmul.epilogue import Epilogue, finish
 from ltbind._matmul.fitting import Fitter, Needs, matrix_of
 from ltbind._matmul.product import Product, flatten, shares_b
@@ -22,14 +23,15 @@ _SMALL_OPERAND = 1 << 20  # bytes; NVIDIA says "a few hundred KB"
 _MOST_BANDED = SPAN_LIMIT // 2  # elements, so that no row count of the band comes in pieces
 
 
-def lower(builder: Builder, product: Product) -> None:
+def lower(builder: Builder, product: Product, plain_sums: tuple[str, str] | None = None) -> None:
+    """`plain_sums` is a reason, and its cure, to leave the epilogue to our kernel in any case."""
     platform = Platform(builder.device.capability, lt.library.version)
     p = _flat(builder, product)
     refuse(rules.REFUSED, p, platform)
     if reason := first(rules.WIDEN, p, platform):
-        p = scaling.widen(builder, p, *reason)
+        p = widen(builder, p, *reason)
 
-    by_kernel = first(rules.FINISH, p, platform)
+    by_kernel = first(rules.FINISH, p, platform) or plain_sums
     needs = rules.needs(p)
     tidy = needs if p.has_blocks else rules.tidy("this cuBLASLt", p.dtype, (True, True))
     routes = [(needs, False), (tidy, False), (tidy, True)]  # True: our kernel applies the epilogue
@@ -54,8 +56,10 @@ def lower(builder: Builder, product: Product) -> None:
 
 
 def _flat(builder: Builder, p: Product) -> Product:
-    plain = not (p.bias or p.is_scaled or p.options.batch_invariant)
-    if plain and min(p.m, p.n) > 1 and p.d.strides[-2] == 1:  # the result is column-major
+    plain = not (p.bias or p.is_scaled or p.options.batch_invariant or p.is_weight_only)
+    if (
+        plain and not p.epilogue.is_gated and min(p.m, p.n) > 1 and p.d.strides[-2] == 1
+    ):  # the result is column-major
         p = p.transposed()
     rows = p.batch * p.m
     as_views = all(v.reshape((rows, v.shape[-1])) for v in (p.a.values, p.d, p.c) if v)

@@ -6,11 +6,12 @@ from ltbind._library.type_rules import FP8_CAPABILITY, FP8_MULTIPLE, HOPPER, INT
 from ltbind._matmul.dense.pieces import BATCH_LIMIT, is_huge
 from ltbind._matmul.fitting import Needs, matrix_of
 from ltbind._matmul.product import Product
-from ltbind._matmul.rules import ROW_BIAS, Platform, Rule, first
+from ltbind._matmul.rules import OWN_EPILOGUE, ROW_BIAS, Platform, Rule, first
 from ltbind._matmul.scale_modes import SQUARES, STRIPS, TENSOR, TENSORS, VECTOR
 
 _SIZE_LIMIT = (1 << 31) - 4096  # sizes are padded, and kernels count in 32 bits
 _LONG_VECTOR = 3_145_680
+INT8_SUM_LIMIT = 1 << 17
 
 
 def has_fine_scales(p: Product, on: Platform) -> bool:
@@ -30,7 +31,7 @@ def is_tidy(p: Product) -> bool:
 
 
 def result_dtypes(p: Product) -> tuple[str, ...]:
-    return type_rules.results(p.a.values.dtype.name, p.b.values.dtype.name)
+    return type_rules.results(p.a.dtype.name, p.b.dtype.name)
 
 
 def c_dtype(p: Product) -> DType:
@@ -48,7 +49,12 @@ def bias_dtype(p: Product) -> DType:
 # The operands are converted to a wider type first.
 WIDEN = (
     Rule(
-        lambda p, _: p.dtype is I8 and p.d.dtype is not I32 and p.k >= 1 << 17,
+        lambda p, _: p.is_weight_only,
+        "cuBLASLt does not multiply {p.dtype} by {p.b.dtype}",
+        "Quantise x too",
+    ),
+    Rule(
+        lambda p, _: p.dtype is I8 and p.d.dtype is not I32 and p.k >= INT8_SUM_LIMIT,
         "int32 sums can overflow from k=131072 on, and k={p.k}",
         "Split k",
     ),
@@ -157,6 +163,7 @@ FINISH = (
         "Drop them",
     ),
     ROW_BIAS,
+    OWN_EPILOGUE,
     Rule(
         lambda p, _: p.bias and not bias_dtype(p).holds(p.bias.dtype),
         "cuBLASLt would round a {p.bias.dtype} bias before adding it to this product",
@@ -205,7 +212,7 @@ REFUSED = (
     Rule(
         lambda p, on: p.options.fast_accum and (p.has_blocks or first(WIDEN, p, on)),
         "fast_accum is for FP8 products that the GPU runs natively with tensor or vector scales, "
-        "not for {p.a.values.dtype} by {p.b.values.dtype} with scales {p.modes} on {gpu}",
+        "not for {p.a.dtype} by {p.b.dtype} with scales {p.modes} on {gpu}",
         "Drop fast_accum",
     ),
     Rule(
@@ -221,6 +228,7 @@ REFUSED = (
     Rule(
         lambda p, on: (
             p.options.batch_invariant
+            and not p.is_weight_only
             and (p.a.mode.rows > 1 or ((p.has_blocks or p.dtype is I8) and first(WIDEN, p, on)))
         ),
         "batch_invariant=True cannot be promised for {p.batch} {p.dtype} matrices with scales "

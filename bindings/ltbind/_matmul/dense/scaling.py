@@ -1,8 +1,8 @@
-"""Operand scales: laid out as cuBLASLt reads them, or applied beforehand where it cannot."""
+"""Operand scales: laid out as cuBLASLt reads them."""
 
-from ltbind._arrays.dtypes import F16, F32, F64, DType
-from ltbind._arrays.views import Shape, View, round_up
-from ltbind._matmul.epilogue import convert, finish
+from ltbind._arrays.dtypes import F32
+from ltbind._arrays.views import View, round_up
+from ltbind._matmul.epilogue import in_float32
 from ltbind._matmul.fitting import Fitter
 from ltbind._matmul.product import Factor, Product
 from ltbind._matmul.scale_modes import SQUARES, STRIPS, TENSORS, VECTOR, Modes, ScaleMode
@@ -16,6 +16,11 @@ NONE: Arranged = (None, None, TENSORS)
 
 def arrange(builder: Builder, p: Product, fit: Fitter) -> Arranged:
     """The scales of a and b, and their modes, in a combination that the library takes."""
+    first, second = (
+        x._replace(scale=x.scale and in_float32(builder, f"the scale of {x.name}", x.scale))
+        for x in (p.a, p.b)
+    )
+    p = p._replace(a=first, b=second)
     if p.modes == TENSORS:
         a, b = (single(fit, f"the scale of {x.name}", x.scale) for x in (p.a, p.b))
         return a, b, p.modes
@@ -69,29 +74,3 @@ def _lay_out(builder: Builder, fit: Fitter, factor: Factor, mode: ScaleMode, row
         source = scale.mT.broadcast((1, k_blocks, factor.values.shape[1]))
         elementwise.copy(builder, spread, source, fill=F32.one)
     return spread
-
-
-def widen(builder: Builder, p: Product, why: str, cure: str) -> Product:
-    """The same product on wider operands. Block scales are applied on the way; others remain."""
-    # float16 holds every FP8 value, but a value times its scale needs float32.
-    dtype = (F64 if p.dtype is F64 else F32) if p.has_blocks else F16
-    builder.extra(f"convert the operands to {dtype}", why, cure)
-    return p._replace(a=_widened(builder, p.a, dtype), b=_widened(builder, p.b, dtype))
-
-
-def _widened(builder: Builder, factor: Factor, dtype: DType) -> Factor:
-    values, scale = factor.values, factor.scale
-    if not factor.mode.k:
-        wide = builder.scratch(dtype, values.shape)
-        convert(builder, wide, values)
-        return factor._replace(values=wide, room=(0, 0))
-    assert scale
-    # Padded to whole blocks, each block is two more axes, along which the scale is broadcast.
-    (batch, row_blocks, k_blocks), height, width = scale.shape, factor.mode.rows, factor.mode.k
-    shape: Shape = (batch, row_blocks * height, k_blocks * width)
-    padded, wide = builder.scratch(values.dtype, shape), builder.scratch(dtype, shape)
-    elementwise.copy(builder, padded, values)
-    blocks = (batch, row_blocks, height, k_blocks, width)
-    scale = scale.regroup((batch, row_blocks, 1, k_blocks, 1))
-    finish(builder, wide.regroup(blocks), padded.regroup(blocks), scale_a=scale)
-    return Factor(wide.corner(values.shape), name=factor.name)

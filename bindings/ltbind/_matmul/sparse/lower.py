@@ -27,10 +27,10 @@ def lower(builder: Builder, product: Product) -> None:
     by_kernel = first(rules.FINISH, p, platform)
     if by_kernel and p.dtype.size == 2:  # the sums are 16-bit, so the library adds what it can
         plain = p.changed(activation=None)
-        if not first(rules.FINISH, plain, platform):
-            builder.extra("apply GELU with a kernel", *by_kernel)
-            d, gelu = p.d, Epilogue(activation="gelu")
-            builder.afterwards(lambda: finish(builder, d, d, gelu))
+        if not (p.epilogue.is_gated or first(rules.FINISH, plain, platform)):
+            d, rest = p.d, Epilogue(activation=p.epilogue.activation)
+            builder.extra(f"apply {str(rest.activation).upper()} with a kernel", *by_kernel)
+            builder.afterwards(lambda: finish(builder, d, d, rest))
             p, by_kernel = plain, None
         else:
             builder.notes.append(f"The sums are rounded to {p.dtype} before the epilogue.")

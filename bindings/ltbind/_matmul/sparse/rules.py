@@ -5,7 +5,7 @@ from ltbind._library import faults
 from ltbind._library.loading import Version
 from ltbind._matmul.fitting import Needs
 from ltbind._matmul.product import Product
-from ltbind._matmul.rules import ROW_BIAS, Rule
+from ltbind._matmul.rules import OWN_EPILOGUE, ROW_BIAS, Rule
 from ltbind._matmul.scale_modes import VECTOR
 from ltbind._matmul.sparse.library import ALIGNMENT, SIZE_LIMIT, dense_multiple, sparse_multiple
 
@@ -153,6 +153,7 @@ FINISH = (
         faults.SPARSE_INT32,
     ),
     ROW_BIAS,
+    OWN_EPILOGUE,
     Rule(
         lambda p, _: p.bias and not bias_dtype(p).holds(p.bias.dtype),
         "cuSPARSELt would round a {p.bias.dtype} bias to {p.d.dtype} before adding it",

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ltbind._arrays.views import Shape, View
-from ltbind._kernels.launch import Kernel
+from ltbind._kernels.launch import activation_number
 from ltbind._library.errors import UnsupportedError
 from ltbind._plan import arguments
 
@@ -108,7 +108,7 @@ class Convolution(NamedTuple):
     out: View
     activation: str | None
 
-    def constants(self, kernel: Kernel) -> dict[str, Any]:
+    def constants(self) -> dict[str, Any]:
         """The parameters that all of the kernels share."""
         g = self.geometry
         sizes = {name: getattr(g, name) for name in ("pixels", "groups", "channels", "filters")}
@@ -116,7 +116,7 @@ class Convolution(NamedTuple):
             sizes |= {side: axis.size, f"out_{side}": axis.out}
             for name in ("kernel", "stride", "padding", "dilation"):
                 sizes[f"{name}_{side[0]}"] = getattr(axis, name)
-        return {"geometry": sizes, "activation": kernel.activation(self.activation)}
+        return {"geometry": sizes, "activation": activation_number(self.activation)}
 
 
 def measure(x: Shape, weight: Shape, options: ConvOptions) -> Geometry:

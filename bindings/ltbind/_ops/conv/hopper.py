@@ -112,7 +112,7 @@ def add(builder: Builder, c: Convolution) -> None:
         p.out = [out_map(c.out.address(addresses))]
 
     threads = 128 * tile.warpgroups + 32
-    launch = kernel.step(blocks, threads, {"bias": c.bias}, c.constants(kernel), set_maps)
+    launch = kernel.step(blocks, threads, {"bias": c.bias}, c.constants(), set_maps)
     split = f", each summed by {tile.split} blocks" if tile.split > 1 else ""
     builder.add(launch, f"Hopper kernel: {tile.pixels} pixels by {tile.filters} filters{split}.")
 

@@ -56,4 +56,4 @@ def _add(
     defines = {"ELEMENT": c.x.dtype.code, **defines}
     kernel = Kernel(builder.device, f"{name}.cu", name, defines)
     arrays = {"x": c.x, "weight": c.weight, "bias": c.bias, "out": c.out}
-    builder.add(kernel.step(blocks, _THREADS, arrays, c.constants(kernel)), note)
+    builder.add(kernel.step(blocks, _THREADS, arrays, c.constants()), note)

@@ -1,6 +1,7 @@
 """Launches of ltbind's own kernels, which go to their NumPy twins."""
 
 import math
+import struct
 from dataclasses import dataclass
 
 from ltbind._kernels.compiler import Variant
@@ -44,6 +45,12 @@ def cuFuncSetAttribute(gpu: Gpu, handle: int, attribute: int, value: int) -> Non
     if attribute == _MAX_DYNAMIC_SHARED_SIZE_BYTES:
         require(0 <= value <= 227 << 10, INVALID_VALUE)
         kernel.shared_limit = value
+
+
+def cuLaunchKernelEx(gpu: Gpu, config: int, handle: int, parameters: int, extra: int) -> None:
+    """Streams are synchronous, so its attributes change nothing."""
+    sizes_and_stream = struct.unpack("7IP", _memory.read_bytes(config, 40))
+    cuLaunchKernel(gpu, handle, *sizes_and_stream, parameters, extra)
 
 
 def cuLaunchKernel(gpu: Gpu, handle: int, *args: int) -> None:

@@ -10,6 +10,9 @@ TWINS: dict[str, Callable[[dict[str, Any], Any], Callable[[], None]]] = {
     "copy": elementwise.copy,
     "finish": elementwise.finish,
     "quantize": quantize.quantize,
+    "quantize_turned": quantize.quantize,
+    "dequantize": quantize.dequantize,
+    "few_rows": quantize.few_rows,
     **ops.TWINS,
 }
 

@@ -1,7 +1,7 @@
 """Twins of the kernels in elementwise.cu. They follow the same walk, as strided NumPy views."""
 
 from collections.abc import Callable
-from math import prod
+from math import erfc, prod, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,33 +56,56 @@ def copy(defines: dict[str, Any], p: Any) -> Callable[[], None]:
 def finish(defines: dict[str, Any], p: Any) -> Callable[[], None]:
     real, walk = np.float64 if defines["REAL"] == "double" else np.float32, _Walk.read(p)
 
-    def stored(i: int) -> Array:
-        if p.wide >> i & 1 and (p.array[i] % 8 or walk.shape[-1] % 8 or walk.strides[i][-1] != 1):
+    gated = p.activation == defines["SWIGLU"]
+
+    def stored(i: int, up: bool = False) -> Array:
+        storage = _numbers.STORAGE[p.code[i]]
+        address = p.array[i] + up * p.up[i] * storage.itemsize
+        if p.wide >> i & 1 and (address % 8 or walk.shape[-1] % 8 or walk.strides[i][-1] != 1):
             raise _memory.MemoryFault("misaligned access of 8 elements")
-        return _memory.view(p.array[i], _numbers.STORAGE[p.code[i]], walk.shape, walk.strides[i])
+        return _memory.view(address, storage, walk.shape, walk.strides[i])
 
-    def value(name: str, absent: float) -> Array:
+    def value(name: str, absent: float, up: bool = False) -> Array:
         i = defines[name]
-        return np.asarray(_numbers.widen(stored(i), p.code[i]) if p.array[i] else absent, real)
+        return np.asarray(_numbers.widen(stored(i, up), p.code[i]) if p.array[i] else absent, real)
 
-    def single(address: int) -> float:
-        return float(_memory.read(address, "f")) if address else 1.0
+    def before_activation(up: bool) -> Array:
+        x = (
+            real(p.alpha)
+            * value("SCALE_A", 1, up)
+            * value("SCALE_B", 1, up)
+            * value("SOURCE", 0, up)
+        )
+        if p.beta:
+            x += real(p.beta * single(p.scale_c)) * value("ADDEND", 0, up)
+        return np.asarray(x + value("BIAS", -0.0, up))
 
     @np.errstate(all="ignore")
     def work() -> None:
-        x = real(p.alpha) * value("SCALE_A", 1) * value("SCALE_B", 1) * value("SOURCE", 0)
-        if p.beta:
-            x += real(p.beta * single(p.scale_c)) * value("ADDEND", 0)
-        x = activated(x + value("BIAS", -0.0), p.activation, defines)
-        if p.amax:
-            _memory.write(p.amax, "f", np.maximum(np.abs(x).max(), single(p.amax)))
+        x = activated(before_activation(False), p.activation, defines)
+        x = (x * before_activation(True) if gated else x) + value("RESIDUAL", -0.0)
         target = defines["TARGET"]
-        stored(target)[...] = _numbers.narrow(x * real(single(p.scale_d)), p.code[target])
+        stored(target)[...] = concluded(x, p, p.code[target])
 
     return work
+
+
+def single(address: int) -> float:
+    return float(_memory.read(address, "f")) if address else 1.0
 
 
 def activated(x: Array, activation: int, defines: dict[str, Any]) -> Array:
     if activation == defines["GELU"]:
         return _numbers.gelu(x)
+    if activation == defines["GELU_ERF"]:
+        return np.asarray(x / 2 * np.vectorize(erfc, [x.dtype])(-x / sqrt(2)))
+    if activation in (defines["SILU"], defines["SWIGLU"]):
+        return np.asarray(x / (1 + np.exp(-x)))
     return np.maximum(x, 0) if activation == defines["RELU"] else x
+
+
+def concluded(x: Array, p: Any, code: int) -> Array:
+    """The result as it is stored. This also raises `p.amax`."""
+    if p.amax:
+        _memory.write(p.amax, "f", np.maximum(np.abs(x).max(), single(p.amax)))
+    return _numbers.narrow(x * x.dtype.type(single(p.scale_d)), code)

@@ -1,35 +1,166 @@
-"""The twin of quantize.cu."""
+"""Twins of the kernels that quantise, dequantise, and multiply a few rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ltbind.testing import _memory, _numbers
+from ltbind.testing._memory import Array
+from ltbind.testing._twins.elementwise import activated, concluded, single
 
 _LIMITS = {_numbers.I8: 127, _numbers.E4M3: 448, _numbers.E5M2: 57344}
+_FORMATS = {
+    "Float16": _numbers.F16,
+    "BFloat16": _numbers.BF16,
+    "Float32": _numbers.F32,
+    "Float64": _numbers.F64,
+}
+
+
+def _read(address: int, code: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    if code == _numbers.ABSENT:
+        return np.ones(shape, np.float32)
+    stored = _memory.view(address, _numbers.STORAGE[code], shape, [*strides])
+    return _numbers.widen(stored, code).astype(np.float32)
+
+
+def _counts(shape: Sequence[int], height: int, width: int) -> tuple[int, int, int]:
+    return shape[0], -(-shape[1] // height), -(-shape[2] // width)
+
+
+def _spread(scales: Array, shape: Sequence[int], height: int, width: int) -> Array:
+    return scales[:, np.arange(shape[1]) // height][:, :, np.arange(shape[2]) // width]
+
+
+def _largest(x: Array, code: int, height: int, width: int, steps: Sequence[int]) -> Array:
+    """Of each tile. Along an axis whose step is 0, the tiles share it."""
+    sizes = np.nan_to_num(np.abs(x), nan=np.nan if code == _numbers.I8 else 0, posinf=0)
+    for axis, step in ((1, height), (2, width)):
+        sizes = np.maximum.reduceat(sizes, range(0, x.shape[axis], step), axis)
+    shared = tuple(axis for axis in range(3) if not steps[axis])
+    return np.broadcast_to(sizes.max(shared, keepdims=True), sizes.shape)
+
+
+def _scales_for(largest: Array, code: int) -> Array:
+    return np.maximum(np.where(largest == 0, 1, largest / _LIMITS[code]), np.float32(2.0**-126))
+
+
+def _narrowed(x: Array, scales: Array, code: int) -> Array:
+    return _numbers.narrow(np.clip(x / scales, -_LIMITS[code], _LIMITS[code]), code)
+
+
+def _check_aligned(address: int, *byte_counts: int) -> None:
+    if any(count % 16 for count in (address, *byte_counts)):
+        raise _memory.MemoryFault("misaligned access of 16 bytes")
 
 
 def quantize(defines: dict[str, Any], p: Any) -> Callable[[], None]:
-    x_code, code = defines["X_CODE"], defines["VALUE_CODE"]
-    rows, columns, height, width = p.rows, p.columns, p.tile_rows, p.tile_columns
-    shape, limit = (p.tiles // (p.tiles_down * p.tiles_across), rows, columns), _LIMITS[code]
-    if p.wide and (p.x % 16 or p.values % 8 or columns % 8):
-        raise _memory.MemoryFault("misaligned access of 8 elements")
+    """Of both kernels of quantize.cu. Only the one for any strides has HELD."""
+    code, tile = defines["VALUE_CODE"], (p.tile_rows, p.tile_columns)
+    shape = (p.tiles // (p.tiles_down * p.tiles_across), p.rows, p.columns)
+    counts, phase = _counts(shape, *tile), p.phase
+    (blocks, _, _), (threads, _, _), _ = _memory.launch_shape()
+    if "HELD" in defines and (
+        blocks * threads < p.tiles * p.team or p.team * defines["HELD"] * 8 < tile[0] * tile[1]
+    ):
+        raise _memory.MemoryFault("the launch does not cover its arrays")
+    if defines.get("WIDE", 1):
+        _check_aligned(p.x, 2 * p.values, 2 * p.columns)
+    if p.weight_rows:
+        _check_aligned(p.weight, p.weight_bytes, p.weight_stride * (p.weight_rows > 1))
+        _memory.view(p.weight, np.uint8, (p.weight_rows, p.weight_bytes), (p.weight_stride, 1))
 
     @np.errstate(all="ignore")
     def work() -> None:
-        stored = _memory.view(p.x, _numbers.STORAGE[x_code], shape, [*p.x_stride])
-        x = _numbers.widen(stored, x_code).astype(np.float32)
-        sizes = np.nan_to_num(np.abs(x), nan=np.nan if code == _numbers.I8 else 0, posinf=0)
-        for axis, step in ((1, height), (2, width)):
-            sizes = np.maximum.reduceat(sizes, range(0, shape[axis], step), axis)
-        largest = sizes.max(keepdims=True) if p.shared else sizes
-        scales = np.maximum(np.where(largest == 0, 1, largest / limit), np.float32(2.0**-126))
-        _memory.view(p.scales, np.float32, scales.shape, [*p.scale_stride])[...] = scales
-        if not p.shared:
-            scales = scales[:, np.arange(rows) // height][:, :, np.arange(columns) // width]
-        values = _numbers.narrow(np.clip(x / scales, -limit, limit), code)
+        if p.scale_count:
+            narrow = _read(p.narrow_scales, p.narrow_code, [p.scale_count], [1])
+            _memory.view(p.wide_scales, np.float32, narrow.shape)[...] = narrow
+        x = _read(p.x, _FORMATS[defines["X_FORMAT"]], shape, p.x_stride)
+        if phase == defines["GIVEN"]:
+            scales = _read(p.given, p.given_code, counts, p.source_stride)
+        elif phase == defines["MEASURED"]:
+            scales = _scales_for(_read(p.largest, _numbers.F32, counts, p.source_stride), code)
+        else:
+            steps = (1, 1, 1) if phase == defines["OWN"] else p.source_stride
+            largest = _largest(x, code, *tile, steps)
+            if phase == defines["MEASURE"]:
+                so_far = _memory.view(p.largest, np.float32, counts, [*steps])
+                so_far[...] = np.maximum(so_far.view(np.uint32), largest.view(np.uint32)).view("f4")
+                return
+            scales = _scales_for(largest, code)
+        if p.scales:
+            _memory.view(p.scales, np.float32, counts, [*p.scale_stride])[...] = scales
+        values = _narrowed(x, _spread(scales, shape, *tile), code)
         _memory.view(p.values, _numbers.STORAGE[code], shape)[...] = values
+
+    return work
+
+
+def _scaled(values: Array, address: int, code: int, strides: Sequence[int], shift: int) -> Array:
+    """In float64, for scales of 2^shift rows by 128 columns."""
+    scales = _read(address, code, _counts(values.shape, 1 << shift, 128), strides)
+    return np.asarray(values * _spread(scales, values.shape, 1 << shift, 128).astype(np.float64))
+
+
+def dequantize(defines: dict[str, Any], p: Any) -> Callable[[], None]:
+    shape, code = (p.warps // p.stretches // p.rows, p.rows, p.k), defines["TARGET_CODE"]
+    _check_aligned(p.values, p.k, *p.value_stride)
+
+    @np.errstate(all="ignore")
+    def work() -> None:
+        values = _read(p.values, defines["VALUE_CODE"], shape, [*p.value_stride, 1])
+        wide = _scaled(values, p.scales, defines["SCALE_CODE"], p.scale_stride, p.row_shift)
+        target = _memory.view(p.target, _numbers.STORAGE[code], shape, (p.target_stride, p.k, 1))
+        target[...] = _numbers.narrow(wide.astype(np.float32), code)
+
+    return work
+
+
+def few_rows(defines: dict[str, Any], p: Any) -> Callable[[], None]:
+    batch = _memory.launch_shape()[0][0] // (p.row_blocks * p.column_blocks)
+    if (
+        p.row_blocks * defines["ROW_TILES"] * 8 < p.m
+        or p.column_blocks * defines["TILES"] * 16 < p.n
+    ):
+        raise _memory.MemoryFault("the launch does not cover its arrays")
+
+    def place(name: str) -> tuple[int, int, list[int]]:
+        i = defines[name.upper()]
+        return getattr(p, name), p.code[i], [*p.stride[i]]
+
+    def read(name: str, rows: int, columns: int) -> Array:
+        address, code, strides = place(name)
+        return _read(address, code, (batch, rows, columns), strides)
+
+    for address, code, strides in map(place, "xw"):
+        _check_aligned(address, p.k, *(s * _numbers.STORAGE[code].itemsize for s in strides[:2]))
+
+    def scaled_x() -> Array:
+        x, code, tile = read("x", p.m, p.k), defines["VALUE_CODE"], (1 << p.x_shift, 128)
+        if "X_FORMAT" not in defines:
+            return _scaled(x, *place("scale_x"), p.x_shift)
+        if p.scale_x:
+            scales = read("scale_x", *_counts(x.shape, *tile)[1:])
+        else:
+            scales = _scales_for(_largest(x, code, *tile, place("scale_x")[2]), code)
+        scales = _spread(scales, x.shape, *tile)
+        return np.asarray(_numbers.widen(_narrowed(x, scales, code), code) * scales.astype(float))
+
+    @np.errstate(all="ignore")
+    def work() -> None:
+        w = _scaled(read("w", p.n, p.k), *place("scale_w"), p.w_shift)
+        x = np.asarray(p.alpha * (scaled_x() @ w.mT), np.float32)
+        if p.addend and p.beta:
+            x += np.float32(p.beta * single(p.scale_c)) * read("addend", p.m, p.n)
+        if p.bias:
+            x += read("bias", p.m, p.n)
+        y = activated(x, p.activation, defines)
+        if p.activation == defines["SWIGLU"]:
+            y = y[..., : p.n // 2] * x[..., p.n // 2 :]
+        if p.residual:
+            y += read("residual", *y.shape[1:])
+        address, code, strides = place("target")
+        _memory.view(address, _numbers.STORAGE[code], y.shape, strides)[...] = concluded(y, p, code)
 
     return work

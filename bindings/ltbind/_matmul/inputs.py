@@ -1,0 +1,51 @@
+"""Quantises or casts a layer's input, once the route is known."""
+
+from ltbind._arrays.dtypes import F32, NARROW
+from ltbind._matmul.epilogue import convert
+from ltbind._matmul.product import Product
+from ltbind._matmul.quantizer import NO_ERRANDS, Errands, add_quantizer, scale_order
+from ltbind._matmul.scale_modes import STRIPS, TENSOR, VECTOR
+from ltbind._plan.builder import Builder
+
+_PREFETCHED = 4 << 20  # bytes: about what memory delivers while a small x is quantised
+
+
+def converted(builder: Builder, p: Product, errands: Errands = NO_ERRANDS) -> Product:
+    """The product, with nothing left pending."""
+    a, x = p.a._replace(becomes=None), p.a.values
+    if p.dtype is x.dtype:
+        return p._replace(a=a)
+    values = builder.scratch(p.dtype, x.shape)
+    if p.dtype not in NARROW:
+        builder.notes.append(f"x is cast to {p.dtype}.")
+        convert(builder, values, x)
+        return p._replace(a=a._replace(values=values))
+    *batch, rows, k = x.shape
+    mode = a.mode
+    if a.scale and mode is TENSOR and p.b.mode is not TENSOR:
+        # The library wants a like mode for both, and a calibrated scale repeats at no cost.
+        mode = STRIPS if p.b.mode.k else VECTOR
+    shape = (*batch, *mode.counts(rows, k))
+    own = (1, 1) if mode is TENSOR else shape
+    scale = builder.scratch(F32, own, scale_order(mode, len(own)))
+    given = a.scale and a.scale.corner((1,) * len(shape) if mode is TENSOR else a.scale.shape)
+    add_quantizer(builder, x, values, mode, scale, given, errands)
+    return p._replace(a=a._replace(values=values, scale=scale.broadcast(shape), mode=mode))
+
+
+def converted_for_library(builder: Builder, p: Product) -> Product:
+    """Like `converted`. The quantiser also widens the weight's scale, and warms the cache."""
+    if p.a.becomes not in NARROW:
+        return converted(builder, p)
+    errands, scale, weight = NO_ERRANDS, p.b.scale, p.b.values
+    if scale and scale.dtype is not F32:
+        one = scale._replace(shape=scale.shape[-2:], strides=scale.strides[-2:])
+        if one.is_dense():
+            wide = builder.scratch(F32, one.shape)
+            errands = Errands(narrow_scales=one, wide_scales=wide)
+            p = p._replace(b=p.b._replace(scale=wide.broadcast(scale.shape)))
+    if weight.strides[-1] == 1 and (size := min(_PREFETCHED // p.n // 128 * 128, p.k // 16 * 16)):
+        errands = errands._replace(
+            weight=weight._replace(shape=(p.n, size), strides=weight.strides[-2:])
+        )
+    return converted(builder, p, errands)

@@ -1,0 +1,175 @@
+"""Plans the kernels of quantize.cu."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+from ltbind._arrays.dtypes import BF16, F16, F32, F64, I32
+from ltbind._arrays.views import Shape, View, alignment_of, round_up
+from ltbind._kernels.launch import Defines, Kernel
+from ltbind._kernels.parameters import parameters_of
+from ltbind._library.errors import UnsupportedError
+from ltbind._matmul.scale_modes import TENSOR, ScaleMode
+from ltbind._plan import elementwise
+from ltbind._plan.builder import Builder
+
+FORMATS = {F16: "Float16", BF16: "BFloat16", F32: "Float32", F64: "Float64"}  # in numbers.cuh
+
+_FILE = "quantize.cu"
+_RUN, _MOST_THREADS, _TURNED_SIDE = 8, 1024, 128
+_THREADS = 128  # of a block that has several tiles
+_HELD_BYTES = 128  # of x in a thread's registers, at most
+_USUAL_HELD = 4  # runs in a thread, once there are enough to fill the GPU
+_SHARED_TILE = 8192  # elements, where tiles share a scale
+_SMALL = 1 << 18  # elements, up to which a launch costs more than reading x again
+
+
+class Errands(NamedTuple):
+    """What the quantiser of a layer's input does on the side, for the product that follows."""
+
+    lets_next_start: bool = False  # only for our kernels, which are known to wait before they read
+    narrow_scales: View | None = None  # dense, and to be converted into `wide_scales`
+    wide_scales: View | None = None
+    weight: View | None = None  # [rows, bytes], to be fetched into the cache
+
+    @property
+    def arrays(self) -> dict[str, View]:
+        return {name: x for name, x in self._asdict().items() if isinstance(x, View)}
+
+    @property
+    def constants(self) -> dict[str, int]:
+        found: dict[str, int] = {"lets_next_start": self.lets_next_start}
+        if scales := self.narrow_scales:
+            found |= {"narrow_code": scales.dtype.code, "scale_count": scales.size}
+        if weight := self.weight:
+            found |= {"weight_rows": weight.shape[0], "weight_bytes": weight.shape[1]}
+            found["weight_stride"] = weight.strides[0]
+        return found
+
+
+NO_ERRANDS = Errands()
+
+
+def scale_order(mode: ScaleMode, rank: int) -> Shape:
+    """For scales `[..., rows, k]`. The library reads those of 1x128 with the rows contiguous."""
+    return (rank - 1, *range(rank - 1)) if mode.rows == 1 else tuple(range(rank))
+
+
+def add_quantizer(
+    builder: Builder,
+    x: View,
+    values: View,
+    mode: ScaleMode,
+    scale: View | None,
+    given: View | None,
+    errands: Errands = NO_ERRANDS,
+) -> None:
+    """Quantise `x[..., rows, k]` into the dense `values`, by the `given` scale or a measured one.
+
+    `scale` receives it in float32. Both have the axes of x, and `given` may broadcast.
+    """
+    if not x.size:
+        if scale:
+            elementwise.fill(builder, scale, F32.one)
+        return
+    *batch, rows, k = (1,) * (len(x.shape) < 2) + x.shape
+    shape = (prod(batch), rows, k)
+    flat = x.reshape((1, 1, x.size)) if mode is TENSOR else None
+    x = flat or _reshaped(builder, x, shape)
+    counts = (1, 1, 1) if mode is TENSOR else (shape[0], *mode.counts(rows, k))
+    if given:
+        full = (*batch, *counts[1:])
+        given = _reshaped(builder, given if mode is TENSOR else given.broadcast(full), counts)
+    scale = scale and scale.regroup(counts)
+
+    tiling = _turned(builder, x, values, mode) or _straight(builder, x, values, mode, bool(given))
+    kernel, blocks, threads, constants = tiling
+    tiles = (x.shape[0], constants["tiles_down"], constants["tiles_across"])
+    source, phases = given, ["GIVEN" if given else "OWN"]
+    if not given and tiles != counts:
+        phases = ["WHOLE"] if _is_small(x, mode) and prod(tiles) <= 32 else ["MEASURE", "MEASURED"]
+    if len(phases) > 1:
+        builder.memset(source := builder.scratch(I32, counts), 0)
+    constants |= {"x_stride": x.strides, "rows": x.shape[1], "columns": x.shape[2]}
+    for name, view in (("scale_stride", scale), ("source_stride", source)):
+        constants[name] = view.steps if view else (0, 0, 0)
+    constants["given_code"] = given.dtype.code if given else 0
+    arrays = {"x": x, "values": values, "scales": scale, "given" if given else "largest": source}
+    for phase in phases:
+        own = Errands(lets_next_start=True) if phase == "MEASURE" else errands
+        constants["phase"] = parameters_of(_FILE, "quantize").enumerators[phase]
+        builder.add(kernel.step(blocks, threads, arrays | own.arrays, constants | own.constants))
+
+
+def _reshaped(builder: Builder, view: View, shape: Shape) -> View:
+    if reshaped := view.reshape(shape):
+        return reshaped
+    elementwise.copy(builder, copy := builder.scratch(view.dtype, view.shape), view)
+    return copy.regroup(shape)
+
+
+def _is_small(x: View, mode: ScaleMode) -> bool:
+    return mode is TENSOR and x.size <= _SMALL
+
+
+class _Tiling(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    threads: int
+    constants: dict[str, Any]
+
+
+def _defines(x: View, values: View) -> Defines:
+    return {"X_FORMAT": FORMATS[x.dtype], "VALUE_CODE": values.dtype.code}
+
+
+def _has_whole_runs(x: View, axis: int) -> bool:
+    others = (step * x.dtype.size for i, step in enumerate(x.steps) if i != axis)
+    aligned = alignment_of(x.alignment, *others) == 16
+    return aligned and x.strides[axis] == 1 and not x.shape[axis] % _RUN
+
+
+def _tiles(x: View, height: int, width: int) -> dict[str, int]:
+    batch, rows, columns = x.shape
+    down, across = -(-rows // height), -(-columns // width)
+    if (tiles := batch * down * across) >= 1 << 31:
+        raise UnsupportedError(
+            f"quantize takes fewer than 2^31 scales and rows, and x has {tiles}. Split it."
+        )
+    sizes = {"tile_rows": height, "tile_columns": width}
+    return sizes | {"tiles_down": down, "tiles_across": across, "tiles": tiles}
+
+
+def _straight(builder: Builder, x: View, values: View, mode: ScaleMode, given: bool) -> _Tiling:
+    """For any strides. It is fast where k is contiguous."""
+    most_held = _HELD_BYTES // (_RUN * x.dtype.size)
+    height, width = max(mode.rows, 1), mode.k or x.shape[2]
+    if _is_small(x, mode) and not given:
+        width = min(width, _MOST_THREADS * min(_USUAL_HELD, most_held) * _RUN)
+    elif not mode.k and (given or mode is TENSOR or width > _MOST_THREADS * most_held * _RUN):
+        width = min(width, _SHARED_TILE)
+    constants = _tiles(x, height, width)
+    across = -(-width // _RUN)
+    runs, device = across * height, builder.device
+    # While the GPU has threads to spare, each takes less.
+    waves = constants["tiles"] * runs // (device.sm_count * _MOST_THREADS)
+    wanted = max(min(waves, _USUAL_HELD, most_held, runs), -(-runs // _MOST_THREADS))
+    held = 1 << (wanted - 1).bit_length()
+    team = -(-runs // held)
+    team = round_up(team, 32) if team > 32 else 1 << (team - 1).bit_length()
+    threads = team if team > 32 else _THREADS
+    defines = {"HELD": held, "WIDE": int(_has_whole_runs(x, 2)), "ACROSS": across * (height > 1)}
+    kernel = Kernel(device, _FILE, "quantize", _defines(x, values) | defines, early=True)
+    blocks = -(-constants["tiles"] * team // threads)
+    return _Tiling(kernel, blocks, threads, constants | {"team": team})
+
+
+def _turned(builder: Builder, x: View, values: View, mode: ScaleMode) -> _Tiling | None:
+    """For a large x whose rows lie side by side."""
+    batch, rows, columns = x.shape
+    takes = mode.suits_kernels and mode.rows in (0, 1, _TURNED_SIDE) and x.dtype is not F64
+    if not (takes and x.size > _SMALL and _has_whole_runs(x, 1) and not columns % 16):
+        return None
+    constants = _tiles(x, max(mode.rows, 1), _TURNED_SIDE)
+    kernel = Kernel(builder.device, _FILE, "quantize_turned", _defines(x, values), early=True)
+    blocks = batch * -(-rows // _TURNED_SIDE) * constants["tiles_across"]
+    return _Tiling(kernel, blocks, _TURNED_SIDE, constants)

@@ -1,0 +1,35 @@
+"""Runs the routes and kernels for older GPUs on a newer one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import ltbind
+from ltbind._device import context
+from ltbind._kernels.compiler import Variant
+
+
+@contextmanager
+def as_gpu(capability: tuple[int, int]) -> Iterator[None]:
+    """Plan as for this compute capability, and compile the source that it would get.
+
+    The machine code and the library's kernels are still those of the real GPU.
+    """
+    device, backend = context.state.device(), context.state.backend
+    real, load = device.capability, backend.load_kernel
+    posed = ("ARCH", 100 * capability[0] + 10 * capability[1])
+
+    def load_posed(variant: Variant, _: tuple[int, int]) -> int:
+        return load(variant._replace(defines=(*variant.defines, posed)), real)
+
+    others = {key: thing for key, thing in device._kept.items() if isinstance(key, str)}
+    ltbind.clear_caches()
+    try:
+        with (
+            patch.multiple(device, capability=capability, _kept=others),
+            patch.object(backend, "load_kernel", load_posed),
+        ):
+            yield
+    finally:
+        ltbind.clear_caches()
+        device.captured[id(others)] = others  # a graph may use a handle that was made here

@@ -1,0 +1,144 @@
+"""The routes of a product with an 8-bit weight: each is right, and the choice is explained."""
+
+import json
+
+import numpy as np
+import pytest
+
+import layers
+import ltbind
+import problems
+from ltbind._tuning import store
+from reference import assert_close, dequantized, draw, draw_scale, product
+from scripts.posing import as_gpu
+from targets import BF16, E4M3, E5M2
+
+I8 = np.dtype("i1")
+FEW_ROWS, LIBRARY = "Route: ltbind's few-row kernel, because", "Route: cuBLASLt, because"
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("route", layers.ROUTES)
+def test_random_layers(gpu, route, seed):
+    for case in range(8):
+        layers.check(gpu, np.random.default_rng([seed, case]), route)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("route", ["library", "few rows"])
+def test_random_layers_as_on_ampere(gpu, route, seed):
+    for case in range(6):
+        layers.check(gpu, np.random.default_rng([seed, case, 80]), route, (8, 0))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("capability", [None, (8, 0)], ids=str)
+def test_large_layers(gpu, capability, seed):
+    for case in range(2):
+        random = np.random.default_rng([seed, case, 1])
+        layers.check(gpu, random, None, capability, (261, 520, 1040))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_products_on_the_few_row_kernel(gpu, seed):
+    with layers.forced("few rows"):
+        for case in range(12):
+            random = np.random.default_rng([seed, case])
+            problems.check(gpu, random, dtype=problems.pick(random, (E4M3, E5M2, I8)))
+
+
+@pytest.mark.parametrize("capability", [(9, 0), (8, 0)], ids=str)
+@pytest.mark.parametrize("route", ["library", "few rows"])
+@pytest.mark.parametrize("narrow", [E4M3, E5M2, I8], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, np.dtype("f2")], ids=str)
+def test_every_value_of_a_weight_is_read_exactly(gpu, capability, route, narrow, dtype):
+    w = np.zeros((256, 16), narrow)
+    w[np.arange(256), np.arange(256) % 16] = values = np.arange(256, dtype="u1").view(narrow)
+    with as_gpu(capability), layers.forced(route):
+        result = ltbind.Linear(gpu.put(w), input_dtype=dtype)(gpu.put(np.ones(16, dtype)))
+        np.testing.assert_array_equal(gpu.get(result).astype("f4"), values.astype("f4"))
+
+
+def vector_layer(gpu, random, **options):
+    w = draw(random, (512, 256), BF16)
+    options = {"weight_mode": "vector", "input_mode": "vector", "input_dtype": "e4m3"} | options
+    return ltbind.Linear(gpu.put(w), **options), lambda m: gpu.put(draw(random, (m, 256), BF16))
+
+
+def test_the_row_count_decides_and_explain_says_why(gpu, random):
+    layer, rows = vector_layer(gpu, random)
+    assert f"{FEW_ROWS} m=1 is at most" in layer.explain(rows(1))
+    assert f"{LIBRARY} it is the fastest for m=2048" in layer.explain(rows(2048))
+
+
+@pytest.mark.parametrize("mode", ["tensor", "vector", "1x128", "128x128"])
+def test_one_token_takes_one_launch(emulated, random, mode):
+    layer, rows = vector_layer(emulated, random, input_mode=mode, activation="swiglu")
+    x, residual = rows(1), np.ones((1, 256), BF16)
+    before = emulated.emulation.calls
+    layer(x, residual=residual)
+    made = emulated.emulation.calls - before
+    assert made["cuLaunchKernelEx"] == 1
+    assert not {"cuLaunchKernel", "cublasLtMatmul", "cuMemsetD8Async"} & made.keys()
+
+
+def scaled_operands(gpu, random, m=16, n=512, k=256, batch=(), modes=("vector", "vector")):
+    x, w = draw(random, (*batch, m, k), E4M3), draw(random, (*batch, n, k), E4M3)
+    of_x, of_w = draw_scale(random, m, k, modes[0]), draw_scale(random, n, k, modes[1])
+    scales = ltbind.ScaleSet(gpu.put(of_x), gpu.put(of_w.T), a_mode=modes[0], b_mode=modes[1])
+    expected = product(dequantized(x, of_x, modes[0]), dequantized(w, of_w, modes[1]).mT)
+    return gpu.put(x), gpu.put(w.mT), scales, expected
+
+
+@pytest.mark.parametrize("option", ["strict", "batch_invariant"])
+def test_strict_and_batch_invariant_stay_with_the_library(gpu, random, option):
+    x, w, scales, _ = scaled_operands(gpu, random)
+    assert FEW_ROWS in ltbind.MatmulPlan(x, w, scales=scales).explain()
+    assert LIBRARY in ltbind.MatmulPlan(x, w, scales=scales, **{option: True}).explain()
+
+
+@pytest.mark.parametrize(("m", "step"), [(8, FEW_ROWS), (260, "the operands to bfloat16")])
+def test_batches_with_block_scales_are_not_widened_to_float32(gpu, random, m, step):
+    x, w, scales, expected = scaled_operands(gpu, random, m, 384, 512, (3,), ("1x128", "128x128"))
+    plan = ltbind.MatmulPlan(x, w, scales=scales)
+    assert step in plan.explain()
+    assert_close(gpu.get(plan(x, w, scales=scales)), expected, sum_error=2.0**-8)
+
+
+def test_amax_and_the_other_single_scales_are_fused(gpu, random):
+    x, w, scales, expected = scaled_operands(gpu, random)
+    c, (two, amax) = draw(random, expected.shape, BF16), map(gpu.put, np.float32([[2], [9e9]]))
+    scales, expected = scales.replace(c=two, d=two, amax=amax), 3 * expected - 2 * c.astype(float)
+    result = ltbind.matmul(x, w, c=gpu.put(c), alpha=3, beta=-1, scales=scales, out_dtype="f32")
+    assert_close(gpu.get(result), 2 * expected)
+    assert_close(gpu.get(amax), np.abs(expected).max().reshape(1))
+
+
+def test_tuning_races_the_routes_once(gpu, random, monkeypatch, tmp_path):
+    monkeypatch.setenv("LTBIND_CACHE_DIR", str(tmp_path))
+    x, w, scales, expected = scaled_operands(gpu, random)
+    plan = ltbind.MatmulPlan(x, w, scales=scales)
+    plan.tune(x, w, scales=scales, budget_s=0.05)
+    assert "it won a race" in plan.explain()
+    assert_close(gpu.get(plan(x, w, scales=scales)), expected, E4M3)
+
+    file = tmp_path / "tuning.json"
+    data = json.loads(file.read_text())
+    ((entries,),) = (libraries.values() for libraries in data["entries"].values())
+    key = f"route m=16 n=512 k=256 batch=1 a={E4M3}/{E4M3}/vector b={E4M3}/{E4M3}/vector d=bfloat16"
+    for route in layers.ROUTES.values():
+        entries[key]["route"] = route.number
+        file.write_text(json.dumps(data))
+        store._store.cache_clear()
+        ltbind.clear_caches()
+        text = ltbind.MatmulPlan(x, w, scales=scales, tune=True).explain()
+        assert f"Route: {route.title}, because it won a race" in text
+
+
+@pytest.mark.parametrize("input_dtype", ["int8", "bf16"])
+def test_a_tuned_layer_is_right(gpu, random, input_dtype):
+    w, x = draw(random, (514, 250), I8), random.integers(-127, 128, (5, 250)).astype(BF16)
+    x[:, 0] = 127  # so that quantising changes nothing
+    layer = ltbind.Linear(gpu.put(w), input_dtype=input_dtype, tune=True)
+    assert_close(gpu.get(layer(gpu.put(x))), product(x, w.T), BF16)
+    assert "it won a race" in layer.explain(gpu.put(x))
