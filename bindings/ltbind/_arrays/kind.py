@@ -1,7 +1,7 @@
 """What ltbind needs to know of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -49,6 +49,13 @@ class Roles(NamedTuple):
     written: tuple[int, ...] = ()  # the places of those that the call overwrites
     returned: int = 0  # the place of the one that it returns, if it makes no array
     is_layer: bool = False  # the first is a layer's input
+
+
+class AnyRows(NamedTuple):
+    """`Kind.matcher` and `Kind.maker` for a dense first array of any leading sizes."""
+
+    matcher: Matcher
+    maker: Callable[[Any, int], Any]  # given that array and its row count
 
 
 class Kind(Allocator, ABC):
@@ -101,12 +108,10 @@ class Kind(Allocator, ABC):
 
         return matches
 
-    def band_matcher(
-        self, roles: Roles, arrays: Sequence[Any], sizes: Container[int]
-    ) -> Matcher | None:
-        """Like `matcher`, but the first array may have other leading sizes, if it is dense and its
-        element count is one of `sizes`. None if the library has no quick way to tell.
-        """
+    def any_rows(
+        self, roles: Roles, arrays: Sequence[Any], result: Result, device: Device
+    ) -> AnyRows | None:
+        """For a layer's calls like this one. None if the library has no quick way to tell them."""
         return None
 
     def prepare(self, builder: Any) -> None:

@@ -1,6 +1,6 @@
 """torch tensors. A few private functions of torch save microseconds; each has a public twin."""
 
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from threading import Thread
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ltbind._arrays import dtypes, dynamo, torch_guards, torch_state
-from ltbind._arrays.kind import Kind, Matcher, Operand, Result, Roles
+from ltbind._arrays.kind import AnyRows, Kind, Matcher, Operand, Result, Roles
 from ltbind._arrays.views import dense_strides
 from ltbind._device.context import Device
 
@@ -64,25 +64,37 @@ class Torch(Kind):
         guard = torch_guards.matcher(arrays)
         return _with_gradients(guard, roles, arrays) if guard else super().matcher(roles, arrays)
 
-    def band_matcher(
-        self, roles: Roles, arrays: Sequence[Any], sizes: Container[int]
-    ) -> Matcher | None:
+    def any_rows(
+        self, roles: Roles, arrays: Sequence[Any], result: Result, device: Device
+    ) -> AnyRows | None:
         if not (guard := torch_guards.matcher(arrays, any_rows=True)):
             return None
+        empty, dtype, n = (
+            self._empty_strided(device),
+            getattr(torch, result.dtype.name),
+            result.shape[-1],
+        )
 
-        def matches(others: Sequence[Any]) -> list[int] | None:
-            x, addresses = others[0], guard(others)
-            return addresses if addresses and x.numel() in sizes and x.is_contiguous() else None
+        def make(x: Any, rows: int) -> Any:
+            if x.ndim == 2:
+                return empty((rows, n), (n, 1), dtype)
+            return x.new_empty((*x.shape[:-1], n), dtype=dtype)
 
-        return _with_gradients(matches, roles, arrays)
+        return AnyRows(_with_gradients(guard, roles, arrays), make)
 
     def maker(self, result: Result, device: Device) -> Callable[[Any], Any]:
         shape, strides = result.shape, dense_strides(result.shape, result.order)
-        dtype, place = getattr(torch, result.dtype.name), self.place(device)
+        empty, dtype = self._empty_strided(device), getattr(torch, result.dtype.name)
+        return lambda _: empty(shape, strides, dtype)
+
+    def _empty_strided(self, device: Device) -> Any:
+        place = self.place(device)
         on_current_device = getattr(torch_guards.private, f"_empty_strided_{place.type}", None)
         if on_current_device and device.alone:
-            return lambda _: on_current_device(shape, strides, dtype)
-        return lambda _: torch.empty_strided(shape, strides, dtype=dtype, device=place)
+            return on_current_device
+        return lambda shape, steps, dtype: torch.empty_strided(
+            shape, steps, dtype=dtype, device=place
+        )
 
     def allocate(self, size: int, device: Device) -> tuple[object, int]:
         owner = torch.empty(size, dtype=torch.uint8, device=self.place(device))

@@ -22,7 +22,7 @@ _count_modes = torch._C._len_torch_dispatch_stack
 def matcher(tensors: Sequence[Any], any_rows: bool = False) -> Matcher | None:
     """Matches only tensors like these, in a thread whose state is like this one's.
 
-    With `any_rows`, the first may have any strides, and any sizes but its last.
+    With `any_rows`, the first is contiguous, and may have any sizes but its last.
     """
     if not _can_guard():
         return None
@@ -33,6 +33,8 @@ def matcher(tensors: Sequence[Any], any_rows: bool = False) -> Matcher | None:
         sentinel = _samples()[1]
         guard = partial(_guard(sentinel, *tensors, free=free), sentinel)
 
+    if any_rows:
+        guard = partial(_with_contiguous_first, guard)
     matches = MethodType(_matches, guard)  # a tenth of a closure's size, and as quick
     return matches if matches(tensors) else None  # a guard refuses one tensor twice
 
@@ -49,6 +51,10 @@ def _matches(guard: Callable[..., bool], others: Sequence[Any]) -> list[int] | N
     except (AttributeError, RuntimeError):  # no tensor, or one without storage
         return None
     return addresses if guard(*others) else None
+
+
+def _with_contiguous_first(guard: Callable[..., bool], *tensors: Any) -> bool:
+    return guard(*tensors) and tensors[0].is_contiguous()
 
 
 def _is_below_autograd() -> bool:

@@ -78,6 +78,14 @@ class Kernel:
         return step
 
 
+def fixed(fields: Mapping[str, int]) -> Defines:
+    """The macro that has a kernel compiled for these values of its parameters.
+
+    No size may be among them, or else each new shape would wait for the compiler.
+    """
+    return {"FIXED": ",".join(f"p.{name}={value}" for name, value in fields.items())}
+
+
 def activation_number(name: str | None) -> int:
     return parameters_of("elementwise.cu", "finish").enumerators[(name or "identity").upper()]
 

@@ -23,7 +23,7 @@ def parameters_of(file: str, name: str) -> Parameters:
     from cffi import FFI  # slow to import, and a plain product needs no kernel
 
     text, ffi, enumerators = re.sub("//.*", "", source(file)), FFI(), dict[str, int]()
-    (taken,) = re.findall(rf"\b{name}\(const (?:__grid_constant__ )?(\w+) p\)", text)
+    (taken,) = re.findall(rf"\b{name}\(const (?:__grid_constant__ )?(\w+) \w+\)", text)
     exported, c = _EXPORTED.findall(text), _TYPES
     for keyword, tag, body in exported:
         body = _POINTERS.sub(lambda match: "u64 " + match[0].partition("*")[2], body)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ltbind._arrays.dtypes import F32, F64, I32
 from ltbind._arrays.views import View
-from ltbind._kernels.launch import Defines, Kernel, activation_number
+from ltbind._kernels.launch import Defines, Kernel, activation_number, fixed
 from ltbind._kernels.parameters import parameters_of
 from ltbind._plan import elementwise
 from ltbind._plan.builder import Builder
@@ -93,16 +93,13 @@ def finish(
     ]
     if whole[:2] != [0, 1]:  # unless target and source gain, lanes side by side are better
         whole = []
-    shape = {  # in the order of the kernel's `Shape`
+    shape = {
         "activation": activation_number(epilogue.activation),
         "wide": sum(1 << i for i in whole),
         "single": sum(1 << i for i, step in enumerate(axes[0].strides) if not step),
     }
     codes = [view.dtype.code if view else ABSENT for view in arrays]
     defines: Defines = {"REAL": "double" if double else "float"}
-    if whole and target.size >= _WORTH_COMPILING:
-        defines["FIXED"] = "{" + ",".join(map(str, (*shape.values(), *codes))) + "}"
-    kernel = Kernel(builder.device, elementwise.FILE, "finish", defines, early=True)
     constants = {**shape, "code": codes, "up": up}
 
     def set_others(places: list[Any], p: Any, addresses: list[int], scalars: Scalars) -> None:
@@ -115,10 +112,25 @@ def finish(
             view and (view.slot, view.offset + offset * view.dtype.size)
             for view, offset in zip(arrays, offsets, strict=True)
         ]
+        if whole and target.size >= _WORTH_COMPILING:
+            defines |= fixed(shape | _pattern(walk, codes))
+        kernel = Kernel(builder.device, elementwise.FILE, "finish", defines, early=True)
         setter = partial(set_others, places)
         builder.add(
             kernel.step(blocks, elementwise.THREADS, epilogue.singles, constants | walk, setter)
         )
+
+
+def _pattern(walk: dict[str, Any], codes: list[int]) -> dict[str, int]:
+    """The types, and along which axes each array is broadcast or contiguous."""
+    known = {f"walk.{name}": walk["walk"][name] for name in ("rank", "lanes", "chunk_axis")}
+    for i, (code, step, strides) in enumerate(
+        zip(codes, walk["step"], walk["stride"], strict=True)
+    ):
+        own = {f"stride[{i}][{axis}]": s for axis, s in enumerate(strides[: known["walk.rank"]])}
+        own[f"step[{i}]"] = step
+        known |= {f"code[{i}]": code} | {name: s for name, s in own.items() if s in (0, 1)}
+    return known
 
 
 def convert(builder: Builder, target: View, source: View) -> None:

@@ -7,8 +7,6 @@ from ltbind._matmul.quantizer import NO_ERRANDS, Errands, add_quantizer, scale_o
 from ltbind._matmul.scale_modes import STRIPS, TENSOR, VECTOR
 from ltbind._plan.builder import Builder
 
-_PREFETCHED = 4 << 20  # bytes: about what memory delivers while a small x is quantised
-
 
 def converted(builder: Builder, p: Product, errands: Errands = NO_ERRANDS) -> Product:
     """The product, with nothing left pending."""
@@ -34,18 +32,14 @@ def converted(builder: Builder, p: Product, errands: Errands = NO_ERRANDS) -> Pr
 
 
 def converted_for_library(builder: Builder, p: Product) -> Product:
-    """Like `converted`. The quantiser also widens the weight's scale, and warms the cache."""
+    """Like `converted`. The quantiser also widens the weight's scale."""
     if p.a.becomes not in NARROW:
         return converted(builder, p)
-    errands, scale, weight = NO_ERRANDS, p.b.scale, p.b.values
+    errands, scale = NO_ERRANDS, p.b.scale
     if scale and scale.dtype is not F32:
         one = scale._replace(shape=scale.shape[-2:], strides=scale.strides[-2:])
         if one.is_dense():
             wide = builder.scratch(F32, one.shape)
             errands = Errands(narrow_scales=one, wide_scales=wide)
             p = p._replace(b=p.b._replace(scale=wide.broadcast(scale.shape)))
-    if weight.strides[-1] == 1 and (size := min(_PREFETCHED // p.n // 128 * 128, p.k // 16 * 16)):
-        errands = errands._replace(
-            weight=weight._replace(shape=(p.n, size), strides=weight.strides[-2:])
-        )
     return converted(builder, p, errands)

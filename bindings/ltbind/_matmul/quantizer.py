@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from ltbind._arrays.dtypes import BF16, F16, F32, F64, I32
 from ltbind._arrays.views import Shape, View, alignment_of, round_up
-from ltbind._kernels.launch import Defines, Kernel
-from ltbind._kernels.parameters import parameters_of
+from ltbind._kernels.launch import Defines, Kernel, fixed
 from ltbind._library.errors import UnsupportedError
 from ltbind._matmul.scale_modes import TENSOR, ScaleMode
 from ltbind._plan import elementwise
@@ -20,6 +19,7 @@ _THREADS = 128  # of a block that has several tiles
 _HELD_BYTES = 128  # of x in a thread's registers, at most
 _USUAL_HELD = 4  # runs in a thread, once there are enough to fill the GPU
 _SHARED_TILE = 8192  # elements, where tiles share a scale
+_ENDLESS = 1 << 30  # tiles in the only batch
 _SMALL = 1 << 18  # elements, up to which a launch costs more than reading x again
 
 
@@ -29,7 +29,6 @@ class Errands(NamedTuple):
     lets_next_start: bool = False  # only for our kernels, which are known to wait before they read
     narrow_scales: View | None = None  # dense, and to be converted into `wide_scales`
     wide_scales: View | None = None
-    weight: View | None = None  # [rows, bytes], to be fetched into the cache
 
     @property
     def arrays(self) -> dict[str, View]:
@@ -40,9 +39,6 @@ class Errands(NamedTuple):
         found: dict[str, int] = {"lets_next_start": self.lets_next_start}
         if scales := self.narrow_scales:
             found |= {"narrow_code": scales.dtype.code, "scale_count": scales.size}
-        if weight := self.weight:
-            found |= {"weight_rows": weight.shape[0], "weight_bytes": weight.shape[1]}
-            found["weight_stride"] = weight.strides[0]
         return found
 
 
@@ -81,8 +77,8 @@ def add_quantizer(
         given = _reshaped(builder, given if mode is TENSOR else given.broadcast(full), counts)
     scale = scale and scale.regroup(counts)
 
-    tiling = _turned(builder, x, values, mode) or _straight(builder, x, values, mode, bool(given))
-    kernel, blocks, threads, constants = tiling
+    tiling = _turned(x, mode) or _straight(builder, x, mode, bool(given))
+    name, defines, blocks, threads, constants = tiling
     tiles = (x.shape[0], constants["tiles_down"], constants["tiles_across"])
     source, phases = given, ["GIVEN" if given else "OWN"]
     if not given and tiles != counts:
@@ -90,13 +86,14 @@ def add_quantizer(
     if len(phases) > 1:
         builder.memset(source := builder.scratch(I32, counts), 0)
     constants |= {"x_stride": x.strides, "rows": x.shape[1], "columns": x.shape[2]}
-    for name, view in (("scale_stride", scale), ("source_stride", source)):
-        constants[name] = view.steps if view else (0, 0, 0)
+    for field, view in (("scale_stride", scale), ("source_stride", source)):
+        constants[field] = view.steps if view else (0, 0, 0)
     constants["given_code"] = given.dtype.code if given else 0
     arrays = {"x": x, "values": values, "scales": scale, "given" if given else "largest": source}
     for phase in phases:
         own = Errands(lets_next_start=True) if phase == "MEASURE" else errands
-        constants["phase"] = parameters_of(_FILE, "quantize").enumerators[phase]
+        defines |= {"X_FORMAT": FORMATS[x.dtype], "VALUE_CODE": values.dtype.code, "PHASE": phase}
+        kernel = Kernel(builder.device, _FILE, name, defines, early=True)
         builder.add(kernel.step(blocks, threads, arrays | own.arrays, constants | own.constants))
 
 
@@ -112,14 +109,11 @@ def _is_small(x: View, mode: ScaleMode) -> bool:
 
 
 class _Tiling(NamedTuple):
-    kernel: Kernel
+    kernel: str
+    defines: Defines
     blocks: int
     threads: int
     constants: dict[str, Any]
-
-
-def _defines(x: View, values: View) -> Defines:
-    return {"X_FORMAT": FORMATS[x.dtype], "VALUE_CODE": values.dtype.code}
 
 
 def _has_whole_runs(x: View, axis: int) -> bool:
@@ -139,7 +133,7 @@ def _tiles(x: View, height: int, width: int) -> dict[str, int]:
     return sizes | {"tiles_down": down, "tiles_across": across, "tiles": tiles}
 
 
-def _straight(builder: Builder, x: View, values: View, mode: ScaleMode, given: bool) -> _Tiling:
+def _straight(builder: Builder, x: View, mode: ScaleMode, given: bool) -> _Tiling:
     """For any strides. It is fast where k is contiguous."""
     most_held = _HELD_BYTES // (_RUN * x.dtype.size)
     height, width = max(mode.rows, 1), mode.k or x.shape[2]
@@ -157,19 +151,28 @@ def _straight(builder: Builder, x: View, values: View, mode: ScaleMode, given: b
     team = -(-runs // held)
     team = round_up(team, 32) if team > 32 else 1 << (team - 1).bit_length()
     threads = team if team > 32 else _THREADS
-    defines = {"HELD": held, "WIDE": int(_has_whole_runs(x, 2)), "ACROSS": across * (height > 1)}
-    kernel = Kernel(device, _FILE, "quantize", _defines(x, values) | defines, early=True)
+    defines: Defines = {
+        "HELD": held,
+        "WIDE": int(_has_whole_runs(x, 2)),
+        "ACROSS": across * (height > 1),
+    }
+    constants["team"] = team
+    if x.size > _SMALL:  # finding its place would otherwise take a thread longer than its work
+        known = {"tile_rows": height, "team": team}
+        known |= {"tiles_across": 1} if width == x.shape[2] else {"tile_columns": width}
+        if x.shape[0] == 1 and constants["tiles_down"] < _ENDLESS:
+            known |= {"tiles_down": _ENDLESS, "x_stride[0]": 0}
+        defines |= fixed(known)
     blocks = -(-constants["tiles"] * team // threads)
-    return _Tiling(kernel, blocks, threads, constants | {"team": team})
+    return _Tiling("quantize", defines, blocks, threads, constants)
 
 
-def _turned(builder: Builder, x: View, values: View, mode: ScaleMode) -> _Tiling | None:
+def _turned(x: View, mode: ScaleMode) -> _Tiling | None:
     """For a large x whose rows lie side by side."""
     batch, rows, columns = x.shape
     takes = mode.suits_kernels and mode.rows in (0, 1, _TURNED_SIDE) and x.dtype is not F64
     if not (takes and x.size > _SMALL and _has_whole_runs(x, 1) and not columns % 16):
         return None
     constants = _tiles(x, max(mode.rows, 1), _TURNED_SIDE)
-    kernel = Kernel(builder.device, _FILE, "quantize_turned", _defines(x, values), early=True)
     blocks = batch * -(-rows // _TURNED_SIDE) * constants["tiles_across"]
-    return _Tiling(kernel, blocks, _TURNED_SIDE, constants)
+    return _Tiling("quantize_turned", {}, blocks, _TURNED_SIDE, constants)

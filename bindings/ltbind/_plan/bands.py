@@ -1,12 +1,17 @@
-"""One program for a band of row counts, so that a layer need not plan each of them."""
+"""One program for all row counts of a plain layer, which is planned a band of them at a time.
 
-from collections.abc import Callable, Sequence
+A program for each count, or even each band, would not stay in the processor's cache: that costs a
+call 10 us.
+"""
+
+from collections.abc import Hashable, Sequence
 from copy import copy
 from math import prod
 from typing import Any
 
-from ltbind._arrays.kind import Matcher, Roles
+from ltbind._arrays.kind import AnyRows
 from ltbind._arrays.views import Shape, round_up
+from ltbind._plan.builder import Step
 from ltbind._plan.program import Program
 
 # The library's tiles have multiples of 8 rows, so the counts in between need the same tiles.
@@ -15,36 +20,33 @@ FEWEST = 17  # fewer rows are offered other kinds of kernel
 
 
 def band_of(rows: int) -> range:
-    """The row counts that share a program with this one."""
+    """The row counts that share an algorithm with this one."""
     most = round_up(rows, _WIDTH)
     return range(most - _WIDTH + 1, most + 1)
 
 
-def number(shape: Shape) -> int:
-    """Equal for the inputs of one band."""
-    return (prod(shape[:-1]) - 1) // _WIDTH
+class Bands:
+    """The launches of the bands that were planned, for calls that differ only in their rows."""
 
+    def __init__(self, program: Program, arrays: AnyRows, k: int) -> None:
+        self.is_like, self._make, self._address, self._k = *arrays, program.address, k
+        self._by_band: dict[int, Step] = {}
+        self._by_algorithm: dict[Hashable, Step] = {}
+        self.program = copy(program)
+        self.program.run_band = self._run
 
-def shortcut(
-    program: Program, roles: Roles, arrays: Sequence[Any]
-) -> tuple[Matcher, Program] | None:
-    """A test of calls like this one at any row count of its band, and their program."""
-    launch, kind, (*leading, k) = program.launch_band, program.kind, arrays[0].shape
-    sizes = frozenset(rows * k for rows in band_of(prod(leading)))
-    if not (launch and (matches := kind.band_matcher(roles, arrays, sizes))):
-        return None
-    (result,), address = program.results, program.address
-    makers: dict[Shape, tuple[Callable[[Any], Any], int]] = {}
+    def add(self, program: Program, shape: Shape) -> None:
+        assert program.band
+        launch = self._by_algorithm.setdefault(*program.band)
+        self._by_band[(prod(shape[:-1]) - 1) // _WIDTH] = launch
 
-    def run(x: Any, addresses: list[int], stream: int, scalars: Any) -> Any:
-        if not (found := makers.get(shape := x.shape)):
-            own = result._replace(shape=(*shape[:-1], result.shape[-1]))
-            found = makers[shape] = kind.maker(own, program.device), prod(shape[:-1])
-        make, rows = found
-        out = make(x)
-        launch([*addresses, address(out), rows], stream, scalars)
+    def matches(self, arrays: Sequence[Any]) -> list[int] | None:
+        addresses = self.is_like(arrays)
+        planned = addresses and (arrays[0].numel() // self._k - 1) // _WIDTH in self._by_band
+        return addresses if planned else None
+
+    def _run(self, x: Any, addresses: list[int], stream: int, scalars: Any) -> Any:
+        rows = x.numel() // self._k
+        out = self._make(x, rows)
+        self._by_band[(rows - 1) // _WIDTH]([*addresses, self._address(out), rows], stream, scalars)
         return out
-
-    banded = copy(program)
-    banded.run_band = run
-    return matches, banded

@@ -1,6 +1,6 @@
 """Planning: an operator describes its work on views, as a list of steps."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from math import prod
 from typing import Any
@@ -44,9 +44,9 @@ class Builder:
         self.steps: list[Step] = []
         self.library_steps: list[Step] = []  # those that go through the CUDA runtime alone
         self.may_band = False  # the first array and the new result are dense, and share their rows
-        # If set, it does all the steps' work at any row count of the band, which follows the
+        # An algorithm, and a step that does all the work with it, at the row count that follows the
         # result's address.
-        self.band_step: Step | None = None
+        self.band: tuple[Hashable, Step] | None = None
         self.last_steps: list[Callable[[], None]] = []
         self.notes: list[object] = []  # texts, or what `str` makes one of when it is asked for
         self.added: list[str] = []

@@ -1,6 +1,6 @@
 """The path of every call: find the program for these arrays, and launch it."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, reduce
 from operator import or_
@@ -12,7 +12,8 @@ from ltbind._arrays.kind import Matcher, Roles
 from ltbind._arrays.views import FULL_ALIGNMENT
 from ltbind._device import driver, streams
 from ltbind._library.errors import UnsupportedError
-from ltbind._plan import bands, caches
+from ltbind._plan import caches
+from ltbind._plan.bands import Bands
 from ltbind._plan.planning import Operands, Operation
 from ltbind._plan.program import Program
 from ltbind._plan.scalars import UNIT, Scalars
@@ -39,7 +40,8 @@ class Dispatcher:
 
     def forget(self) -> None:
         self._last = self._recalled = _NO_SHORTCUT
-        self._has_bands = False
+        self._bands: tuple[Bands, ...] = ()
+        self._band_shortcuts: tuple[_Shortcut, ...] = ()
 
     def call(self, arrays: Sequence[Any], scalars: Scalars = UNIT, stream: Any = None) -> Any:
         """Check the arrays and launch. Returns `out`, the new array, or a tuple of several."""
@@ -126,14 +128,8 @@ class Dispatcher:
                     yield self._find(operands, arrays, handle), arrays, handle
 
     def _recall(self, arrays: Sequence[Any]) -> tuple[list[int], Program] | None:
-        found = self._has_bands and self._recall_by(self._band_hint, arrays)
-        return found or self._recall_by(self._hint, arrays)
-
-    def _recall_by(
-        self, hint: Callable[[Sequence[Any]], Hashable], arrays: Sequence[Any]
-    ) -> tuple[list[int], Program] | None:
         try:
-            shortcuts = _PROGRAMS.find(hint(arrays)) or ()
+            shortcuts = (*self._band_shortcuts, *(_PROGRAMS.find(self._hint(arrays)) or ()))
         except (AttributeError, TypeError, RuntimeError):  # no arrays, as the checks will say
             return None
         for shortcut in shortcuts:
@@ -148,12 +144,16 @@ class Dispatcher:
     def _hint(self, arrays: Sequence[Any]) -> Hashable:
         return self, arrays[0].shape, arrays[len(arrays) > 1].shape
 
-    def _band_hint(self, arrays: Sequence[Any]) -> Hashable:
-        return self, bands.number(arrays[0].shape), arrays[1].shape
-
-    def _remember(self, hint: Hashable, shortcut: _Shortcut) -> None:
-        shortcuts = (shortcut, *(_PROGRAMS.find(hint) or ())[: _SHORTCUTS - 1])
-        _PROGRAMS.add(hint, shortcuts, sum(kept.weight for _, kept in shortcuts))
+    def _add_band(self, program: Program, arrays: Sequence[Any]) -> None:
+        bands = next((known for known in self._bands if known.is_like(arrays)), None)
+        if not bands:
+            (result,) = program.results
+            if not (any_rows := program.kind.any_rows(self.roles, arrays, result, program.device)):
+                return
+            bands = Bands(program, any_rows, arrays[0].shape[-1])
+            self._bands = (bands, *self._bands[: _SHORTCUTS - 1])
+            self._band_shortcuts = tuple((known.matches, known.program) for known in self._bands)
+        bands.add(program, arrays[0].shape)
 
     def _find(self, operands: Operands, arrays: Sequence[Any], stream: int) -> Program:
         kind, addresses = operands.kind, [*map(operands.kind.address, arrays)]
@@ -172,11 +172,11 @@ class Dispatcher:
                 return program
             program = operands.programs.add(placement, program)
         if is_usual:
-            self._last = kind.matcher(self.roles, arrays), program
-            self._remember(self._hint(arrays), self._last)
-            if program.launch_band and (wider := bands.shortcut(program, self.roles, arrays)):
-                self._remember(self._band_hint(arrays), wider)
-                self._has_bands = True
+            shortcut = self._last = kind.matcher(self.roles, arrays), program
+            shortcuts = (shortcut, *others[: _SHORTCUTS - 1])
+            _PROGRAMS.add(self._hint(arrays), shortcuts, sum(kept.weight for _, kept in shortcuts))
+            if program.band:
+                self._add_band(program, arrays)
         return program
 
     def _call_checked(

@@ -38,7 +38,8 @@ class Program:
             self.scratch_size or self.waits or builder.holds_plans or builder.reads_private
         )
         self.launch: Step = self.enqueue if simple else _Careful(builder, self.enqueue).launch
-        self.launch_band = builder.band_step and _Careful(builder, builder.band_step).launch
+        band = builder.band
+        self.band = band and (band[0], _Careful(builder, band[1]).launch)
         self.run_band: Callable[..., Any] | None = None  # set by bands.py
         self.needs_context = builder.steps != builder.library_steps
 

@@ -31,7 +31,7 @@ DEVICE Place<ARRAYS> locate(const Parameters& p) {
     Place<ARRAYS> place = {};
     UNROLL for (int axis = 0; axis < RANK; ++axis) {
         if (axis >= w.rank) break;
-        const u64 next = w.items >> 32 ? rest / (u64)w.size[axis] : (u32)rest / (u32)w.size[axis];
+        const u64 next = axis == w.rank - 1 ? 0 : w.items >> 32 ? rest / (u64)w.size[axis] : (u32)rest / (u32)w.size[axis];
         const i64 index = rest - next * w.size[axis];
         rest = next;
         inside &= index < w.valid[axis];
@@ -100,13 +100,8 @@ EXPORTED struct FinishParameters {
     i64 step[ARRAYS], stride[ARRAYS][RANK];
 };
 
-// With FIXED, these are known when the kernel is compiled, and all its loads start together.
-struct Shape {
-    i64 activation, wide, single, code[ARRAYS];
-};
-
 #ifdef FIXED
-#define PART DEVICE
+#define PART DEVICE  // all loads then start together
 #else
 #define PART __noinline__  // one copy for all arrays, which compiles several times sooner
 #endif
@@ -131,26 +126,22 @@ PART Run<REAL> read_run(const void* array, i64 code, i64 offset, i64 step, int c
 
 PART REAL activate(REAL x, i64 activation) { return activated(x, activation); }
 
-extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParameters p) {
-#ifdef FIXED
-    constexpr Shape shape = FIXED;
-#else
-    const auto& shape = p;
-#endif
+extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParameters launched) {
+    const FinishParameters p = with_fixed(launched);
     Place<ARRAYS> place = locate<ARRAYS>(p);
     UNROLL for (int i = 0; i < ARRAYS; ++i) if (!place.count) place.offset[i] = 0;
     wait_for_earlier_kernels();
 
     // Calls `use` with each index and value of an array's run, if there is such an array.
     const auto with_run = [&](Array which, bool up, auto use) {
-        if (shape.code[which] == NONE) return;
-        const Run<REAL> run = read_run(p.array[which], shape.code[which], place.offset[which] + up * p.up[which],
-                                       p.step[which] * p.walk.lanes, place.count, shape.wide >> which & 1,
-                                       shape.single >> which & 1);
+        if (p.code[which] == NONE) return;
+        const Run<REAL> run = read_run(p.array[which], p.code[which], place.offset[which] + up * p.up[which],
+                                       p.step[which] * p.walk.lanes, place.count, p.wide >> which & 1,
+                                       p.single >> which & 1);
         UNROLL for (int i = 0; i < RUN; ++i) use(i, run.at[i]);
     };
     REAL x[RUN];
-    const bool gated = shape.activation == SWIGLU;
+    const bool gated = p.activation == SWIGLU;
     for (int up = 0; up <= gated; ++up) {
         REAL y[RUN];
         UNROLL for (int i = 0; i < RUN; ++i) y[i] = (REAL)p.alpha;
@@ -158,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParamet
         with_run(SCALE_A, up, multiply);
         with_run(SCALE_B, up, multiply);
         with_run(SOURCE, up, multiply);
-        if (shape.code[ADDEND] != NONE && p.beta != 0) {
+        if (p.code[ADDEND] != NONE && p.beta != 0) {
             const REAL beta = (REAL)p.beta * (p.scale_c ? *p.scale_c : 1.0f);
             with_run(ADDEND, up, [&](int i, REAL value) { y[i] += beta * value; });
         }
@@ -166,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParamet
         if (up) {
             UNROLL for (int i = 0; i < RUN; ++i) x[i] *= y[i];
         } else {
-            UNROLL for (int i = 0; i < RUN; ++i) x[i] = shape.activation ? activate(y[i], shape.activation) : y[i];
+            UNROLL for (int i = 0; i < RUN; ++i) x[i] = p.activation ? activate(y[i], p.activation) : y[i];
         }
     }
     with_run(RESIDUAL, false, [&](int i, REAL value) { x[i] += value; });
@@ -177,13 +168,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParamet
         if (threadIdx.x % 32 == 0) raise_to(p.amax, largest);
     }
     const REAL scale = p.scale_d ? *p.scale_d : 1.0f;
-    with_format(shape.code[TARGET], [&](auto format) {
+    with_format(p.code[TARGET], [&](auto format) {
         typedef typename decltype(format)::Stored Stored;
         Stored* first = (Stored*)p.array[TARGET] + place.offset[TARGET];
         const i64 step = p.step[TARGET] * p.walk.lanes;
         Run<Stored> run;
         UNROLL for (int i = 0; i < RUN; ++i) run.at[i] = format.write(x[i] * scale);
-        if (!(shape.wide >> TARGET & 1)) {
+        if (!(p.wide >> TARGET & 1)) {
             UNROLL for (int i = 0; i < RUN; ++i) if (i < place.count) first[i * step] = run.at[i];
         } else if (place.count) {
             *(Run<Stored>*)first = run;

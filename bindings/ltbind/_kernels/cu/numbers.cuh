@@ -18,6 +18,15 @@ enum Code : int {
 };
 EXPORTED enum Activation : int { IDENTITY, RELU, GELU, GELU_ERF, SILU, SWIGLU };
 
+// FIXED assigns to fields of `p` the values that they have, so that the compiler knows them.
+template <class Parameters>
+DEVICE Parameters with_fixed(Parameters p) {
+#ifdef FIXED
+    FIXED;
+#endif
+    return p;
+}
+
 // A kernel that is launched early starts while the one before it still runs. Until this returns,
 // it must write nothing, and may read only by `prefetch`.
 DEVICE void wait_for_earlier_kernels() {
@@ -177,6 +186,12 @@ DEVICE u32 magnitude(float x) { return __float_as_uint(x) & 0x7fffffff; }
 
 // The largest value of each group of `lanes` neighbours. The whole warp must call it.
 DEVICE u32 lanes_max(u32 value, int lanes) {
+#if ARCH >= 800
+    if (lanes == 32) {
+        asm volatile("redux.sync.max.u32 %0, %0, ~0;" : "+r"(value));
+        return value;
+    }
+#endif
     for (int apart = lanes / 2; apart; apart >>= 1) {
         value = max(value, __shfl_xor_sync(~0u, value, apart));
     }

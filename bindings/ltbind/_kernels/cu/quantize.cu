@@ -6,9 +6,9 @@
 typedef Held<X_FORMAT> HeldRun;
 typedef X_FORMAT::Stored Stored;
 
-// Where a tile's scale comes from. MEASURE only raises `largest`, which MEASURED then reads.
+// PHASE says where a tile's scale comes from. MEASURE only raises `largest`, which MEASURED then reads.
 // With WHOLE, each block measures all of a small x, which saves two launches.
-EXPORTED enum Phase : int { OWN, MEASURE, MEASURED, GIVEN, WHOLE };
+enum Phase : int { OWN, MEASURE, MEASURED, GIVEN, WHOLE };
 
 EXPORTED struct Parameters {
     const void* x;
@@ -18,16 +18,14 @@ EXPORTED struct Parameters {
     u32* largest;
     i64 x_stride[3], rows, columns;
     i64 scale_stride[3], source_stride[3];  // by tile; the source is `given` or `largest`
-    int phase, given_code;
+    int given_code;
     int tile_rows, tile_columns, tiles_down, tiles_across, tiles;
     int team;  // threads for each tile: a power of two up to 32, or the whole block
     int lets_next_start;
-    // Errands for the product that follows: to widen the weight's scales, and to fetch its start.
+    // An errand for the product that follows: to widen the weight's scales.
     const void* narrow_scales;
     float* wide_scales;
-    const u8* weight;
-    i64 weight_stride;
-    int narrow_code, scale_count, weight_rows, weight_bytes;
+    int narrow_code, scale_count;
 };
 
 struct Tile {
@@ -47,8 +45,8 @@ struct Tile {
 // The scale of a tile. One of the threads that ask for it must be its `keeper`.
 DEVICE float find_scale(const Parameters& p, Tile tile, u32 largest, bool keeper) {
     const i64 source = tile.in(p.source_stride);
-    if (p.phase == MEASURED) largest = p.largest[source];
-    const float scale = p.phase == GIVEN ? read_at(p.given, p.given_code, source) : scale_for(largest);
+    if (PHASE == MEASURED) largest = p.largest[source];
+    const float scale = PHASE == GIVEN ? read_at(p.given, p.given_code, source) : scale_for(largest);
     const bool repeats = (tile.batch && !p.scale_stride[0]) || (tile.down && !p.scale_stride[1]) ||
                          (tile.across && !p.scale_stride[2]);
     if (keeper && p.scales && !repeats) p.scales[tile.in(p.scale_stride)] = scale;
@@ -67,13 +65,10 @@ DEVICE u32 team_max(u32 value, int team) {
 
 DEVICE void begin(const Parameters& p) {
     const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
-    // Neighbouring rows go to different blocks, since a warp issues these one by one.
-    for (u32 row = threadIdx.x * gridDim.x + blockIdx.x; row < p.weight_rows; row += threads) {
-        prefetch(p.weight + row * p.weight_stride, p.weight_bytes);
-    }
+    if (p.lets_next_start == 2) let_next_kernel_start();
     wait_for_earlier_kernels();
-    if (p.lets_next_start) let_next_kernel_start();
-    for (u32 i = thread; i < p.scale_count; i += threads) {
+    if (p.lets_next_start == 1) let_next_kernel_start();
+    _Pragma("unroll 1") for (u32 i = thread; i < p.scale_count; i += threads) {
         p.wide_scales[i] = read_at(p.narrow_scales, p.narrow_code, i);
     }
 }
@@ -112,59 +107,63 @@ DEVICE void load(const Parameters& p, Tile tile, u32 member, bool exists, HeldRu
 }
 
 DEVICE u32 measure_held(const HeldRun (&held)[HELD]) {
-    u32 largest = 0;
-    UNROLL for (int i = 0; i < HELD; ++i) {
-        float x[RUN];
-        held[i].read(x);
-        largest = max(largest, measure(x));
-    }
+    u32 largest = largest_of(held, HELD);
+    if (largest < INFINITE) return largest;
+    largest = 0;
+    UNROLL for (const HeldRun& run : held) largest = max(largest, measure(run));
     return largest;
 }
 
-extern "C" __global__ void __launch_bounds__(1024) quantize(const Parameters p) {
+extern "C" __global__ void __launch_bounds__(1024) quantize(const Parameters launched) {
+    const Parameters p = with_fixed(launched);
     const bool is_block = p.team > 32;
     const u32 member = is_block ? threadIdx.x : threadIdx.x & (p.team - 1);
     const u32 place = is_block ? blockIdx.x : ((u64)blockIdx.x * blockDim.x + threadIdx.x) >> __ffs(p.team) - 1;
     const bool exists = place < p.tiles;
     // The tiles that were measured last are still cached.
-    const Tile tile(p, p.phase == MEASURED && exists ? p.tiles - 1 - place : place);
+    const Tile tile(p, PHASE == MEASURED && exists ? p.tiles - 1 - place : place);
     begin(p);
 
     HeldRun held[HELD];
     u32 largest = 0;
-    if (p.phase == WHOLE) {
+    if (PHASE == WHOLE) {
         for (u32 other = 0; other < p.tiles; ++other) {
             load(p, Tile(p, other), member, true, held);
             largest = max(largest, measure_held(held));
         }
     }
     load(p, tile, member, exists, held);
-    if (p.phase == OWN || p.phase == MEASURE) largest = measure_held(held);
-    if (p.phase != MEASURED && p.phase != GIVEN) largest = team_max(largest, p.team);
+    const bool is_finite = PHASE != GIVEN && largest_of(held, HELD) < INFINITE;
+    if (PHASE == OWN || PHASE == MEASURE) largest = measure_held(held);
+    if (PHASE != MEASURED && PHASE != GIVEN) largest = team_max(largest, p.team);
     if (!exists) return;
-    if (p.phase == MEASURE) {
+    if (PHASE == MEASURE) {
         if (!member) raise_to(p.largest + tile.in(p.source_stride), largest);
         return;
     }
     const float scale = find_scale(p, tile, largest, !member), inverse = 1.0f / scale;
-    for_runs(p, tile, member, [&](int i, int count, const Stored*, u8* first) {
-        float x[RUN];
-        held[i].forget();
-        held[i].read(x);
-        const Values<RUN> values = quantized(x, scale, inverse);
-        if (WIDE) {
-            if (count > 0) *(Values<RUN>*)first = values;
-        } else {
-            UNROLL for (int j = 0; j < RUN; ++j) if (j < count) first[j] = values.word[j / 4] >> j % 4 * 8;
-        }
-    });
+    UNROLL for (HeldRun& run : held) run.forget();
+    const auto store = [&](auto convert) {
+        for_runs(p, tile, member, [&](int i, int count, const Stored*, u8* first) {
+            float x[RUN];
+            held[i].read(x);
+            const Values<RUN> values = convert(x);
+            if (WIDE) {
+                if (count > 0) *(Values<RUN>*)first = values;
+            } else {
+                UNROLL for (int j = 0; j < RUN; ++j) if (j < count) first[j] = values.word[j / 4] >> j % 4 * 8;
+            }
+        });
+    };
+    if (is_finite) store([&](const auto& x) { return quantized<false>(x, scale, inverse); });
+    else store([&](const auto& x) { return quantized(x, scale, inverse); });
 }
 #else
 // For an x whose rows lie side by side. A block of 128 threads takes 128 rows by 128 columns, and a
 // thread 8 by 16 of them, so that it loads and stores 16 bytes at a time.
 extern "C" __global__ void __launch_bounds__(128) quantize_turned(const Parameters p) {
     constexpr int SPAN = 16;
-    const u32 place = p.phase == MEASURED ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    const u32 place = PHASE == MEASURED ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     const u32 blocks_down = (p.rows + 127) / 128, line = place / blocks_down;
     const u32 batch = line / p.tiles_across, across = line - batch * p.tiles_across;
     const u32 top = (place - line * blocks_down) * 128 + threadIdx.x / 8 * RUN;
@@ -181,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(128) quantize_turned(const Paramete
     // Of the eight lanes that share eight rows, each looks after one row's scale.
     const int own = threadIdx.x % 8;
     u32 largest = 0;
-    if (p.phase == OWN || p.phase == MEASURE) {
+    if (PHASE == OWN || PHASE == MEASURE) {
         UNROLL for (int i = 0; i < RUN; ++i) {
             read_row(i);
             const u32 of_row = lanes_max(measure(x), 8);
@@ -192,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(128) quantize_turned(const Paramete
     UNROLL for (HeldRun& run : held) run.forget();
     const Tile tile(batch, (top + own) / p.tile_rows, across);
     const bool keeper = top < p.rows && (p.tile_rows == 1 || !threadIdx.x);
-    if (p.phase == MEASURE) {
+    if (PHASE == MEASURE) {
         if (keeper) raise_to(p.largest + tile.in(p.source_stride), largest);
         return;
     }

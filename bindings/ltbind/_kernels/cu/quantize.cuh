@@ -43,13 +43,14 @@ struct alignas(COUNT) Values {
     u32 word[COUNT / 4];
 };
 
-template <int COUNT>
+// Without CAREFUL, every x / scale must be finite.
+template <bool CAREFUL = true, int COUNT>
 DEVICE Values<COUNT> quantized(const float (&x)[COUNT], float scale, float inverse) {
     float y[COUNT];
     UNROLL for (int i = 0; i < COUNT; ++i) {
         // One Newton step makes this x / scale. An infinity turns the step into NaN.
         const float rough = x[i] * inverse, exact = fmaf(fmaf(-rough, scale, x[i]), inverse, rough);
-        y[i] = exact == exact ? exact : rough;
+        y[i] = !CAREFUL || exact == exact ? exact : rough;
     }
     Values<COUNT> values;
     UNROLL for (int i = 0; i < COUNT; i += 4) {
@@ -73,3 +74,25 @@ struct Held {
         UNROLL for (int i = 0; i < RUN; ++i) x[i] = (*this)[i];
     }
 };
+
+// The largest `magnitude` in some runs, finite or not. 16-bit values are compared two at a time.
+template <class Format>
+DEVICE u32 largest_of(const Held<Format>* runs, int count) {
+    u32 largest = 0;
+    if constexpr (sizeof(typename Format::Stored) == 2) {
+        UNROLL for (int i = 0; i < count; ++i) UNROLL for (u32 word : runs[i].part[0].word) {
+            largest = __vmaxu2(largest, word & 0x7fff7fff);
+        }
+        return magnitude(Format::read(max(largest >> 16, largest & 0xffff)));
+    }
+    UNROLL for (int i = 0; i < count; ++i) UNROLL for (int j = 0; j < RUN; ++j) largest = max(largest, magnitude(runs[i][j]));
+    return largest;
+}
+
+template <class Format>
+DEVICE u32 measure(const Held<Format>& run) {
+    if (const u32 largest = largest_of(&run, 1); largest < INFINITE) return largest;
+    float x[RUN];
+    run.read(x);
+    return measure(x);
+}

@@ -30,6 +30,7 @@ class Tiling(NamedTuple):
     depth: int
     resident: int
     prefetch: int
+    per_sm: int = 2
 
 
 def tiling(builder: Builder, p: Product) -> Tiling:
@@ -64,21 +65,23 @@ def add_few_rows(builder: Builder, p: Product) -> None:
     strides = {name: view.steps if view else (0, 0, 0) for name, view in arrays.items()}
     codes = {name: view.dtype.code if view else ABSENT for name, view in arrays.items()}
     defines: Defines = {name.upper(): value for name, value in t._asdict().items()}
-    del defines["PREFETCH"]
+    del defines["PREFETCH"], defines["PER_SM"]
     defines |= {
         "VALUE_CODE": p.dtype.code,
         "VALUE_IS_INT8": int(p.dtype is I8),
         "W_CODE": codes["w"],
         "SCALE_X_CODE": codes["scale_x"],
         "SCALE_W_CODE": codes["scale_w"],
+        "TARGET_CODE": codes["target"],
         "BLOCKED": int(p.has_blocks),
     }
     threads, rows, pairs = 32 * t.warps, 8 * t.row_tiles, 8 * t.tiles
-    shared_bytes = F32.size * t.warps * min(rows, p.m) * (2 * pairs + 4)
+    sums_offset = p.m * p.k if p.a.becomes else 0
+    shared_bytes = sums_offset + F32.size * t.warps * min(rows, p.m) * (2 * pairs + 8)
     if p.a.becomes:
         runs = p.m * round_up(p.k, _SPAN) // _RUN
         defines |= {"X_FORMAT": FORMATS[p.a.values.dtype], "HELD": -(-runs // threads)}
-        shared_bytes = max(shared_bytes, p.m * p.k)
+        defines["X_ROWS"] = p.m
         if not p.a.scale:  # where the kernel collects the largest magnitudes
             strides["scale_x"] = View(
                 F32, counts := (1, *p.a.mode.counts(p.m, p.k)), dense_strides(counts)
@@ -95,6 +98,8 @@ def add_few_rows(builder: Builder, p: Product) -> None:
         "w_shift": p.b.mode.row_shift,
         "row_blocks": row_blocks,
         "column_blocks": column_blocks,
+        "jobs": (jobs := p.batch * row_blocks * column_blocks),
+        "sums_offset": sums_offset,
         "activation": activation_number(epilogue.activation),
         "prefetch_bytes": min(t.prefetch, fit.k),
         "alpha": 1,
@@ -102,7 +107,9 @@ def add_few_rows(builder: Builder, p: Product) -> None:
     if epilogue.amax:
         elementwise.fill(builder, epilogue.amax)
     kernel = Kernel(builder.device, _FILE, "few_rows", defines, shared_bytes, early=True)
-    blocks = p.batch * row_blocks * column_blocks
+    blocks = -(
+        -jobs // -(-jobs // (t.per_sm * builder.device.sm_count))
+    )  # so that all have as many
     builder.add(kernel.step(blocks, threads, arrays | epilogue.singles, constants, _set_scalars))
 
 

@@ -141,7 +141,7 @@ def add_gemm(
         workspace = builder.workspace(chosen.workspace)
         if for_band:
             launch = BandLaunch(gemm.descriptors, part, [chosen, *spare], workspace)
-            builder.band_step = launch.band_step
+            builder.band = (chosen.algo.to_bytes(), chosen.workspace), launch.band_step
             step: Step = partial(launch.band_step, rows=problem.m)
         else:
             step = Launch(gemm.descriptors, part, [chosen, *spare], workspace, applies).step

@@ -59,7 +59,7 @@ def quantize(defines: dict[str, Any], p: Any) -> Callable[[], None]:
     """Of both kernels of quantize.cu. Only the one for any strides has HELD."""
     code, tile = defines["VALUE_CODE"], (p.tile_rows, p.tile_columns)
     shape = (p.tiles // (p.tiles_down * p.tiles_across), p.rows, p.columns)
-    counts, phase = _counts(shape, *tile), p.phase
+    counts, phase = _counts(shape, *tile), defines["PHASE"]
     (blocks, _, _), (threads, _, _), _ = _memory.launch_shape()
     if "HELD" in defines and (
         blocks * threads < p.tiles * p.team or p.team * defines["HELD"] * 8 < tile[0] * tile[1]
@@ -67,9 +67,6 @@ def quantize(defines: dict[str, Any], p: Any) -> Callable[[], None]:
         raise _memory.MemoryFault("the launch does not cover its arrays")
     if defines.get("WIDE", 1):
         _check_aligned(p.x, 2 * p.values, 2 * p.columns)
-    if p.weight_rows:
-        _check_aligned(p.weight, p.weight_bytes, p.weight_stride * (p.weight_rows > 1))
-        _memory.view(p.weight, np.uint8, (p.weight_rows, p.weight_bytes), (p.weight_stride, 1))
 
     @np.errstate(all="ignore")
     def work() -> None:
@@ -77,14 +74,14 @@ def quantize(defines: dict[str, Any], p: Any) -> Callable[[], None]:
             narrow = _read(p.narrow_scales, p.narrow_code, [p.scale_count], [1])
             _memory.view(p.wide_scales, np.float32, narrow.shape)[...] = narrow
         x = _read(p.x, _FORMATS[defines["X_FORMAT"]], shape, p.x_stride)
-        if phase == defines["GIVEN"]:
+        if phase == "GIVEN":
             scales = _read(p.given, p.given_code, counts, p.source_stride)
-        elif phase == defines["MEASURED"]:
+        elif phase == "MEASURED":
             scales = _scales_for(_read(p.largest, _numbers.F32, counts, p.source_stride), code)
         else:
-            steps = (1, 1, 1) if phase == defines["OWN"] else p.source_stride
+            steps = (1, 1, 1) if phase == "OWN" else p.source_stride
             largest = _largest(x, code, *tile, steps)
-            if phase == defines["MEASURE"]:
+            if phase == "MEASURE":
                 so_far = _memory.view(p.largest, np.float32, counts, [*steps])
                 so_far[...] = np.maximum(so_far.view(np.uint32), largest.view(np.uint32)).view("f4")
                 return
@@ -118,7 +115,7 @@ def dequantize(defines: dict[str, Any], p: Any) -> Callable[[], None]:
 
 
 def few_rows(defines: dict[str, Any], p: Any) -> Callable[[], None]:
-    batch = _memory.launch_shape()[0][0] // (p.row_blocks * p.column_blocks)
+    batch = p.jobs // (p.row_blocks * p.column_blocks)
     if (
         p.row_blocks * defines["ROW_TILES"] * 8 < p.m
         or p.column_blocks * defines["TILES"] * 16 < p.n
