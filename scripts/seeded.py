@@ -8,6 +8,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+import layers as layer_problems
 import ltbind
 import problems
 import reference
@@ -20,12 +21,32 @@ FIRST_K, RANGE_OF_K = 10_000, 15_000
 
 def check(family: str, kind: str, seed: int) -> str:
     """On a real GPU, with arrays of this kind."""
-    functions = {f.__name__: f for f in (products, sums, tuned, conv2d, embedding)}
+    functions = {f.__name__: f for f in (products, layers, sums, tuned, conv2d, embedding)}
     return functions[family](Target(kind, None), seed)
 
 
 def products(gpu: Target, seed: int) -> str:
     outcome: str = problems.check(gpu, np.random.default_rng(seed))
+    return outcome
+
+
+def layers(gpu: Target, seed: int) -> str:
+    """Quantised layers on each route, as this GPU and as older ones. Every fifth is large."""
+    random = np.random.default_rng([2, seed])
+    capability = problems.pick(random, (None, None, None, (8, 0), (8, 9)))
+    if seed % 5:
+        route, shape = problems.pick(random, [*layer_problems.ROUTES]), None
+    else:
+        route, shape = (
+            None,
+            tuple(
+                map(
+                    int,
+                    random.integers((1, 500, 500), (2 ** int(random.integers(1, 10)), 5000, 2500)),
+                )
+            ),
+        )
+    outcome: str = layer_problems.check(gpu, random, route, capability, shape)
     return outcome
 
 

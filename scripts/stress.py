@@ -16,7 +16,7 @@ from scripts import pages, workers
 from scripts.workers import Task
 
 KINDS = ("torch", "cupy", "numpy")  # by seed, modulo 3
-FAMILIES = ("products", "sums", "tuned", "conv2d", "embedding")
+FAMILIES = ("products", "layers", "sums", "tuned", "conv2d", "embedding")
 SCENARIOS = ("threads", "graphs", "plans", "out_of_memory", "calls")
 ALONE = "calls"  # it watches the free memory of the whole GPU
 FULL_COUNT = 20_000
@@ -53,8 +53,9 @@ def stages(parts: list[str], first: int, count: int, processes: int) -> list[lis
     for part in parts:
         if part in SCENARIOS:
             (alone if part == ALONE else together).append([(scenario, part, count / FULL_COUNT)])
-        elif part in ("products", "sums"):
-            tasks = [(problem, part, first + i) for i in range(count)]
+        elif part in ("products", "layers", "sums"):
+            own = -(-count // 8) if part == "layers" else count  # most of those compile a kernel
+            tasks = [(problem, part, first + i) for i in range(own)]
             together += [tasks[i::processes] for i in range(processes)]
         else:  # one process, because each compiles the kernels anew
             together.append([(problem, part, first + i) for i in range(-(-count // 40))])

@@ -9,21 +9,20 @@ import numpy as np
 import ltbind
 import reference
 from ltbind._matmul.dense import routes
-from problems import F16, F32, I8, laid_out, pick
+from problems import ACTIVATIONS, F16, F32, I8, laid_out, pick
 from scripts.posing import as_gpu
 from targets import BF16, E4M3, E5M2
 
 E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
-ROUTES = {"library": routes.LIBRARY, "few rows": routes.FEW_ROWS, "plain sums": routes.PLAIN_SUMS}
-ACTIVATIONS = ("relu", "gelu", "gelu_erf", "silu", "swiglu")
+ROUTES = {"library": routes.LIBRARY, "few rows": routes.FEW_ROWS}
 ROUNDING = {BF16: 2.0**-8, F16: 2.0**-11}
 
 
 def forced(route):
     """Every product that can take this route does, however small."""
     ltbind.clear_caches()
-    choice = routes.Choice(lambda *_: True, 1 << 30, ROUTES[route], "a test says so")
-    return patch.multiple(routes, CHOICES=(choice,), _SMALL_WEIGHT=0)
+    most = 1 << 30 if ROUTES[route] is routes.FEW_ROWS else 0
+    return patch.multiple(routes, FEW=most, FEW_BEFORE_WIDENING=most, _SMALL_WEIGHT=0)
 
 
 def check(gpu, random, route=None, capability=None, shape=None):

@@ -10,6 +10,7 @@ from targets import BF16, E4M3, E5M2
 
 F16, F32, F64, I8, I32 = map(np.dtype, ("f2", "f4", "f8", "i1", "i4"))
 DTYPES = (F16, BF16, F32, F64, np.dtype("c8"), np.dtype("c16"), E4M3, E5M2, I8)
+ACTIVATIONS = ("relu", "gelu", "gelu_erf", "silu", "swiglu")  # the last needs an even n
 SIZES = (0, 1, 1, 2, 3, 7, 8, 16, 16, 17, 32, 32, 48, 64, 64, 100, 128, 130, 256)
 
 
@@ -90,7 +91,7 @@ def check(gpu, random, shape=None, dtype=None, tune=False):
     if "c" in terms and chance(0.5):
         numbers["beta"] = pick(random, (0, -3))
     if real and chance(0.35):
-        numbers["activation"] = "relu" if exact else pick(random, ("relu", "gelu"))
+        numbers["activation"] = "relu" if exact else pick(random, ACTIVATIONS[: 5 - n % 2])
     seen = dict(terms)
     if scales and "c" in terms and chance(0.3):
         scales["c"] = np.asarray(-0.5, F32)
@@ -105,7 +106,7 @@ def check(gpu, random, shape=None, dtype=None, tune=False):
     }
     options["workspace_limit"] = pick(random, (None, None, None, 0, 1 << 20))
     if chance(0.4):
-        options["out"] = put(np.zeros(result_shape, out_dtype), written=True)
+        options["out"] = put(np.zeros(expected.shape, out_dtype), written=True)
     if scales:
         given = {name: put(x.T if name == "b" else x) for name, x in scales.items()}
         options["scales"] = ltbind.ScaleSet(**given, a_mode=modes[0], b_mode=modes[1])
@@ -127,6 +128,7 @@ def check(gpu, random, shape=None, dtype=None, tune=False):
         np.abs(values[0]) ** 2 @ np.abs(values[1].mT) ** 2
     ).max(initial=0)
     size = 4 * size + sum(3 * np.abs(reference.wide(x)).max(initial=0) for x in terms.values())
+    size *= max(size, 1) if numbers.get("activation") == "swiglu" else 1  # `up` multiplies errors
     error = {F16: 2.0**-11, BF16: 2.0**-8}.get(dtype) if sparse else None
     result = gpu.get(result)
     assert result.dtype == out_dtype

@@ -18,7 +18,7 @@ from ltbind._kernels.parameters import parameters_of
 
 TILED = {"TILE_PIXELS": 128, "TILE_FILTERS": 16, "VECTOR": 4, "STAGES": 3, "BLOCKS": 4}
 HOPPER = {"WARPGROUPS": 2, "STEP": 32, "PIXELS": 32, "SPLIT": 2, "STAGES": 4}
-FEW_ROWS = {"TILES": 1, "ROW_TILES": 1, "WARPS": 8, "DEPTH": 1, "RESIDENT": 2, "BLOCKED": 1}
+FEW_ROWS = {"TILES": 1, "ROWS": 1, "WARPS": 8, "STAGES": 2, "RESIDENT": 2, "BLOCKED": 1}
 FEW_ROWS |= {"VALUE_CODE": 28, "VALUE_IS_INT8": 0, "W_CODE": 28}
 FEW_ROWS |= {"SCALE_X_CODE": -1, "SCALE_W_CODE": 0, "TARGET_CODE": 14}
 COPY = Variant("elementwise.cu", "copy", (("BYTES", 1),))
@@ -43,7 +43,7 @@ ANY_GPU = [
 KERNELS = [
     *((name, gpu, defines) for name, defines in ANY_GPU for gpu in ((9, 0), (7, 5))),
     ("few_rows", (8, 0), FEW_ROWS | {"VALUE_CODE": BF16.code}),
-    ("few_rows", (8, 9), FEW_ROWS | {"X_FORMAT": "Float16", "HELD": 2, "X_ROWS": 1}),
+    ("few_rows", (8, 9), FEW_ROWS | {"X_FORMAT": "Float16", "HELD": 2}),
     ("few_rows", (12, 0), FEW_ROWS | {"VALUE_CODE": 3, "W_CODE": 3, "VALUE_IS_INT8": 1}),
     ("gather", (7, 5), {"UNIT": 16, "THREADS": 128, "LOADS": 4}),
     ("conv_depthwise", (7, 5), {"ELEMENT": F16.code, "VECTOR": 8, "ROWS": 2}),

@@ -25,10 +25,25 @@ def test_random_layers(gpu, route, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("route", ["library", "few rows"])
-def test_random_layers_as_on_ampere(gpu, route, seed):
-    for case in range(6):
-        layers.check(gpu, np.random.default_rng([seed, case, 80]), route, (8, 0))
+@pytest.mark.parametrize("route", layers.ROUTES)
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9)], ids=str)
+def test_random_layers_as_on_older_gpus(gpu, capability, route, seed):
+    for case in range(4):
+        layers.check(gpu, np.random.default_rng([seed, case, *capability]), route, capability)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "shape", [(1, 6144, 256), (16, 6100, 400), (2, 9002, 272), (15, 9002, 144)]
+)
+def test_wide_layers_whose_blocks_take_several_jobs(gpu, shape, seed):
+    layers.check(gpu, np.random.default_rng([seed, *shape]), "few rows", shape=shape)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("m", [17, 64, 130, 256])
+def test_middling_row_counts_which_get_tiles_of_our_choice(gpu, m, seed):
+    layers.check(gpu, np.random.default_rng([seed, m]), shape=(m, 1040, 1152))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -68,7 +83,7 @@ def vector_layer(gpu, random, **options):
 def test_the_row_count_decides_and_explain_says_why(gpu, random):
     layer, rows = vector_layer(gpu, random)
     assert f"{FEW_ROWS} m=1 is at most" in layer.explain(rows(1))
-    assert f"{LIBRARY} it is the fastest for m=2048" in layer.explain(rows(2048))
+    assert f"{LIBRARY} it is the faster above 16 rows" in layer.explain(rows(2048))
 
 
 @pytest.mark.parametrize("mode", ["tensor", "vector", "1x128", "128x128"])

@@ -146,7 +146,8 @@ def _straight(builder: Builder, x: View, mode: ScaleMode, given: bool) -> _Tilin
     runs, device = across * height, builder.device
     # While the GPU has threads to spare, each takes less.
     waves = constants["tiles"] * runs // (device.sm_count * _MOST_THREADS)
-    wanted = max(min(waves, _USUAL_HELD, most_held, runs), -(-runs // _MOST_THREADS))
+    most_useful = most_held if runs > _MOST_THREADS else min(_USUAL_HELD, most_held)
+    wanted = max(min(waves, most_useful, runs), -(-runs // _MOST_THREADS))
     held = 1 << (wanted - 1).bit_length()
     team = -(-runs // held)
     team = round_up(team, 32) if team > 32 else 1 << (team - 1).bit_length()

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from ltbind import sparse
 from ltbind._commands.check.trial import Product, Trial, Wrong, cast, wide
 from ltbind._matmul.linear import Linear
 from ltbind._matmul.matmul import matmul
+from ltbind._matmul.quantize import quantize
 from ltbind._matmul.scale_modes import MODES
 from ltbind._ops.conv.conv2d import conv2d
 from ltbind._ops.embedding import embedding
@@ -32,7 +32,17 @@ def _routes() -> Iterator[tuple[str, Case]]:
         ("e4m3", "1x128"),
         ("int8", "vector"),
     ):
-        yield f"linear/{dtype}/{mode}", partial(_linear, dtype, mode)
+        yield f"linear/{dtype}/{mode}", partial(_linear, dtype, dtype, mode, 5, 100)
+        for rows in (1, 9, 300):
+            yield f"linear/{dtype}/{mode}/{rows}", partial(_linear, dtype, dtype, mode, rows, 512)
+            yield (
+                f"weight-only/{dtype}/{mode}/{rows}",
+                partial(_linear, dtype, "f16", mode, rows, 512),
+            )
+    for rows in (2, 300):
+        yield f"linear/swiglu/{rows}", partial(_swiglu, rows)
+    for mode in MODES:
+        yield f"quantize/turned/{mode}", partial(_turned, mode)
     yield "transform", _transform
     yield "embedding", _embedding
     yield "conv2d/1x1", partial(_conv2d, "float16", 32, 1, 1)
@@ -73,6 +83,10 @@ def _scaled() -> Iterator[tuple[str, Case]]:
             name = "scaled/{}/{}-{}".format(dtype, *modes)
             yield name, scaled
             yield f"{name}/odd", replace(scaled, m=3, n=130, k=200)
+            yield f"{name}/few", replace(scaled, m=13, n=515)
+            yield f"{name}/tiles", replace(scaled, m=60, n=1024, k=1152)
+        blocks = replace(scaled, m=260, n=384, modes=("1x128", "128x128"), batches=((3,), (3,)))
+        yield f"scaled/{dtype}/batches", blocks
     yield "scaled/e4m3/c", Product("e4m3", c=True, scales={"c": 2})
 
 
@@ -88,13 +102,27 @@ def _sparse() -> Iterator[tuple[str, Case]]:
     yield "sparse/int8/scaled", scaled
 
 
-def _linear(dtype: str, mode: str, t: Trial) -> None:
+def _linear(dtype: str, input_dtype: str, mode: str, m: int, n: int, t: Trial) -> None:
     """-1, 0 and 1 are quantised exactly, and their scales cost a float32 rounding or two."""
-    x, w, bias = t.whole("float16", 5, 256), t.whole("float16", 100, 256), t.whole("float16", 100)
-    modes: dict[str, Any] = {"input_mode": mode, "weight_mode": mode}
-    layer = t.call(Linear, w, bias, input_dtype=dtype, **modes)
+    x, w, bias = t.whole("float16", m, 256), t.whole("float16", n, 256), t.whole("float16", n)
+    modes = {"weight_mode": mode, "input_mode": mode if input_dtype == dtype else "tensor"}
+    layer = t.call(Linear, w, bias, weight_dtype=dtype, input_dtype=input_dtype, **modes)
     # Hopper adds FP8 products with about 14 bits, and these are 448 * 448 each.
     t.compare(t.call(layer, x), wide(x) @ wide(w).T + wide(bias), 0.05 if dtype == "e4m3" else 1e-3)
+
+
+def _swiglu(m: int, t: Trial) -> None:
+    x, w, residual = t.whole("f32", m, 256), t.whole("int8", 512, 256), t.whole("f32", m, 256)
+    layer = t.call(Linear, w, activation="swiglu", input_scale=cast([1], "bf16"))
+    gate, up = np.split(wide(x) @ wide(w).T, 2, 1)
+    expected = gate / (1 + np.exp(-gate)) * up + residual
+    t.compare(t.call(layer, x, residual=residual), expected, 1e-2)
+
+
+def _turned(mode: str, t: Trial) -> None:
+    x = t.whole("bfloat16", 528, 520)
+    x[::128] = 1  # so that every scale is the same
+    t.compare(t.call(quantize, x, "int8", mode=mode, axis=0)[0], 127 * wide(x))
 
 
 def _transform(t: Trial) -> None:

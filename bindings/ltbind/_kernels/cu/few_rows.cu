@@ -1,20 +1,21 @@
 // d = epilogue(x[m, k] @ w[n, k].T) for an 8-bit w and few rows, where the time is reading w.
 //
-// A job is TILES * 16 rows of w by ROW_TILES * 8 rows of x, and a block takes one job after another.
-// Its WARPS take turns along k in spans of 128, and load straight into the operands of the tensor
-// cores. The order of k within a span is whatever makes those loads 16 bytes wide.
+// A job is TILES * 16 rows of w by ROWS rows of x, and a block takes one job after another. Its
+// WARPS take turns along k in spans of 128. Each copies its next STAGES spans into shared memory of
+// its own, so warps meet only at a job's end. Within a span, the tensor cores see k in whatever
+// order makes all accesses 16 bytes wide.
 //
 // Rows of w come in pairs, one from each half, so that one thread has a gate and its `up`.
 //
 // VALUE_CODE is the type in which x is multiplied, and a 16-bit one means weight-only. If X_FORMAT
-// is defined, each block first quantises its X_ROWS from that, with HELD runs for each thread.
+// is defined, each block first quantises x from that, with HELD runs for each thread.
 #include "numbers.cuh"
 #include "widen.cuh"
 
-constexpr int THREADS = 32 * WARPS, PAIRS = 8 * TILES, ROWS = 8 * ROW_TILES, SPAN = 128;
+constexpr int THREADS = 32 * WARPS, PAIRS = 8 * TILES, ROW_TILES = (ROWS + 7) / 8, SPAN = 128;
 constexpr int X_BYTES = VALUE_CODE == F16 || VALUE_CODE == BF16 ? 2 : 1;
-constexpr int PITCH = 2 * PAIRS + 8;  // of a row's sums in shared memory; 8 spreads them over banks
-constexpr int W_SCALES = (2 * PAIRS + 31) / 32;
+constexpr int PITCH = 2 * PAIRS + 4;  // of a row's sums in shared memory; 4 spreads them over banks
+static_assert(TILES <= 2 && ROWS <= 32, "a warp's lanes hold the scales of a job's rows");
 
 EXPORTED enum Array : int { X, W, SCALE_X, SCALE_W, TARGET, ADDEND, BIAS, RESIDUAL, ARRAYS };
 
@@ -28,11 +29,8 @@ EXPORTED struct Parameters {
     int code[ARRAYS];
     int m, n, k, x_shift, w_shift;  // a scale's block has 2^shift rows
     int row_blocks, column_blocks, jobs, activation, prefetch_bytes;
-    int sums_offset;  // in shared memory, where they follow a quantised x
     float alpha, beta;
 };
-
-extern __shared__ uint4 shared[];
 
 #if VALUE_IS_INT8
 typedef int Sum;
@@ -68,8 +66,28 @@ DEVICE u32 as_operand(u32 halves) {
 // the scales of all the job's rows.
 struct Span {
     alignas(16) u32 w[TILES][2][8], x[ROW_TILES][8 * X_BYTES];
-    float scale_w[W_SCALES], scale_x;
+    float scale_w, scale_x;
 };
+
+// A span in shared memory. Odd rows have their pieces in another order, to meet other banks.
+struct Stage {
+    uint4 w[2 * PAIRS][8];  // by place
+#ifndef X_FORMAT
+    uint4 x[ROWS][8 * X_BYTES];
+#endif
+#if BLOCKED
+    uint2 scales[2][32];  // of w and x: a word, and the byte in it at which the scale starts
+#endif
+};
+DEVICE int piece_of_w(int place, int piece) { return piece ^ (place & 2) * 2; }
+DEVICE int piece_of_x(int row, int piece) { return piece ^ (row & 1) * (X_BYTES == 1 ? 4 : 1); }
+
+struct Shared {
+    Stage stages[WARPS][STAGES];
+    u32 sums[WARPS][ROWS][PITCH];
+    uint4 x[1];  // as long as a quantised x is
+};
+extern __shared__ Shared shared[];
 
 typedef Sum Sums[TILES][ROW_TILES][4];
 
@@ -94,13 +112,17 @@ DEVICE void add_products(Sums& sums, const Span& s) {
     }
 }
 
-// No other warp reads the same weights, so they pass by the L1 cache, and leave it to x.
-DEVICE void load_weights(u32* words, const u8* from, bool exists) {
-    words[0] = words[1] = words[2] = words[3] = 0;
-    if (exists) {
-        asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
-                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from));
-    }
+// Starts to copy `count` of SIZE bytes, and zeroes the rest.
+template <int SIZE>
+DEVICE void start_copy(void* to, const void* from, int count) {
+    const u32 address = __cvta_generic_to_shared(to);
+    if (SIZE == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(count));
+    else asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(count));
+}
+
+DEVICE const u8* address_of(const void* array, i64 code, i64 index) {
+    with_format(code, [&](auto format) { index *= sizeof(typename decltype(format)::Stored); });
+    return (const u8*)array + index;
 }
 
 #ifdef X_FORMAT
@@ -115,10 +137,10 @@ DEVICE void quantize_x(const Parameters& p, u8* values, float* scales, u32* larg
     Held<X_FORMAT> held[HELD] = {};
     const auto for_runs = [&](auto work) {
         UNROLL for (int i = 0; i < HELD; ++i) {
-            const u32 run = threadIdx.x + i * THREADS, row = X_ROWS > 1 ? run / 16 / spans : 0;
+            const u32 run = threadIdx.x + i * THREADS, row = ROWS > 1 ? run / 16 / spans : 0;
             const u32 column = (run - row * spans * 16) * RUN;
             const i64 source = (row >> p.x_shift) * p.stride[SCALE_X][1] + column / SPAN * p.stride[SCALE_X][2];
-            work(held[i], row < X_ROWS && column < p.k, row, column, source);
+            work(held[i], row < p.m && column < p.k, row, column, source);
         }
     };
     for_runs([&](auto& run, bool exists, u32 row, u32 column, i64) {
@@ -152,89 +174,127 @@ DEVICE void quantize_x(const Parameters& p, u8* values, float* scales, u32* larg
 
 // Where a job lies. Rows past the end repeat the last one, and their sums are dropped.
 struct Job {
-    const Parameters& p;
     u32 batch;
     int top, first_pair;
 
-    DEVICE Job(const Parameters& p, u32 number) : p(p) {
+    DEVICE Job(const Parameters& p, u32 number) {
         const u32 line = number / p.row_blocks;
         batch = line / p.column_blocks, top = (number - line * p.row_blocks) * ROWS;
         first_pair = (line - batch * p.column_blocks) * PAIRS;
     }
-    DEVICE int pairs() const { return (p.n + 1) / 2; }
-    DEVICE int row_of_x(int row) const { return min(top + row, p.m - 1); }
-    // Place 2 * pair + half.
-    DEVICE int row_of_w(int place) const { return min(first_pair + place / 2 + place % 2 * pairs(), p.n - 1); }
-    DEVICE i64 index(Array array, int i, int j = 0) const {
+    DEVICE int row_of_x(const Parameters& p, int row) const { return min(top + row, p.m - 1); }
+    // A row of w has the place 2 * pair + half.
+    DEVICE int row_of_w(const Parameters& p, int place) const {
+        return min(first_pair + place / 2 + place % 2 * ((p.n + 1) / 2), p.n - 1);
+    }
+    DEVICE i64 index(const Parameters& p, Array array, int i, int j = 0) const {
         return batch * p.stride[array][0] + i * p.stride[array][1] + j * p.stride[array][2];
     }
-    DEVICE i64 scale_of_w(int place) const { return index(SCALE_W, row_of_w(place) >> p.w_shift); }
-#ifdef X_FORMAT
-    DEVICE const u8* start_of_x(int row) const { return (const u8*)shared + row_of_x(row) * p.k; }
-    DEVICE i64 scale_of_x(int row) const { return row_of_x(row) * ((p.k + SPAN - 1) / SPAN); }
-#else
-    DEVICE const u8* start_of_x(int row) const { return p.x + index(X, row_of_x(row)) * X_BYTES; }
-    DEVICE i64 scale_of_x(int row) const { return index(SCALE_X, row_of_x(row) >> p.x_shift); }
-#endif
+    DEVICE i64 scale_of_w(const Parameters& p, int place) const { return index(p, SCALE_W, row_of_w(p, place) >> p.w_shift); }
+    DEVICE i64 scale_of_x(const Parameters& p, int row) const { return index(p, SCALE_X, row_of_x(p, row) >> p.x_shift); }
 };
 
 #ifdef X_FORMAT
 __shared__ float scales[HELD * THREADS / 16];
 __shared__ u32 largest[HELD * THREADS / 16];
-DEVICE float read_scale_x(const Parameters&, i64 first, int span) { return scales[(int)first + span]; }
-#else
-DEVICE float read_scale_x(const Parameters& p, i64 first, int span) {
-    return read_at(p.scale_x, SCALE_X_CODE, first + span * p.stride[SCALE_X][2]);
+DEVICE float own_scale(const Parameters& p, int row, int span) {
+    return scales[min(row, p.m - 1) * ((p.k + SPAN - 1) / SPAN) + span];
 }
 #endif
 
-// One lane's way through a job.
-struct Reader {
-    const u8 *w[TILES][2], *x[ROW_TILES];
-    i64 scale_w[W_SCALES], scale_x;
+// Copies a warp's spans, job after job. Eight neighbouring lanes take 128 bytes of one row.
+struct Fetcher {
+    static constexpr int X_LANES = 8 * X_BYTES, X_COPIES = (ROWS * X_LANES + 31) / 32;
+    u32 number;
+    int span;
+    const u8 *w[4 * TILES], *x[X_COPIES];
+    i64 scale[2];
 
-    DEVICE void begin(const Job& job) {
-        const Parameters& p = job.p;
-        const int lane = threadIdx.x % 32, group = lane / 4;
-        UNROLL for (int t = 0; t < TILES; ++t) UNROLL for (int half = 0; half < 2; ++half) {
-            w[t][half] = p.w + job.index(W, job.row_of_w(2 * (t * 8 + group) + half));
-            asm volatile("" : "+l"(w[t][half]));  // or else it is worked out again for each span
+    DEVICE void begin(const Parameters& p, u32 job_number) {
+        const Job job(p, number = job_number);
+        const int lane = threadIdx.x % 32;
+        span = threadIdx.x / 32;
+        if (number >= p.jobs) return;
+        UNROLL for (int i = 0; i < 4 * TILES; ++i) w[i] = p.w + job.index(p, W, job.row_of_w(p, 4 * i + lane / 8));
+        UNROLL for (int i = 0; i < X_COPIES; ++i) {
+            x[i] = p.x + job.index(p, X, job.row_of_x(p, (32 * i + lane) / X_LANES)) * X_BYTES;
         }
-        UNROLL for (int r = 0; r < ROW_TILES; ++r) x[r] = job.start_of_x(r * 8 + group);
-        UNROLL for (int i = 0; i < W_SCALES; ++i) scale_w[i] = job.scale_of_w(32 * i + lane);
-        scale_x = job.scale_of_x(lane);
+        scale[0] = job.scale_of_w(p, lane), scale[1] = job.scale_of_x(p, lane);
+    }
 
-        // The epilogue would otherwise wait for memory.
-        const auto fetch = [&](const void* array, i64 code, i64 at) {
-            with_format(code, [&](auto format) {
-                asm volatile("prefetch.global.L2 [%0];" ::"l"((const typename decltype(format)::Stored*)array + at));
-            });
+    DEVICE void next(const Parameters& p, Stage& stage) {
+        if (number < p.jobs && span * SPAN < p.k) {
+            copy(p, stage);
+            if ((span += WARPS) * SPAN >= p.k) begin(p, number + gridDim.x);
+        }
+        asm volatile("cp.async.commit_group;");
+    }
+
+    DEVICE void copy(const Parameters& p, Stage& stage) const {
+        const u32 lane = threadIdx.x % 32;
+        const auto copy_piece = [&](uint4& to, const u8* row, u32 piece, int size) {
+            const u32 column = span * SPAN + piece * 16 / size;
+            start_copy<16>(&to, row + (column < p.k ? column * size : 0), column < p.k ? 16 : 0);
         };
-        if (threadIdx.x >= 2 * PAIRS) return;
-        fetch(p.scale_w, SCALE_W_CODE, job.scale_of_w(threadIdx.x));
-        if (p.bias) fetch(p.bias, p.code[BIAS], job.index(BIAS, job.top, job.row_of_w(threadIdx.x)));
-    }
-    static DEVICE u32 column(int span, int part) { return span * SPAN + part * 64 + threadIdx.x % 4 * 16; }
-    DEVICE void load_w(const Parameters& p, Span& s, int span) const {
-        UNROLL for (int t = 0; t < TILES; ++t) UNROLL for (int half = 0; half < 2; ++half) {
-            UNROLL for (int part = 0; part < 2; ++part) {
-                load_weights(s.w[t][half] + 4 * part, w[t][half] + column(span, part), column(span, part) < p.k);
-            }
+        UNROLL for (int i = 0; i < 4 * TILES; ++i) {
+            const int place = 4 * i + lane / 8;
+            copy_piece(stage.w[place][piece_of_w(place, lane % 8)], w[i], lane % 8, 1);
         }
-        UNROLL for (int i = 0; i < W_SCALES; ++i) if (BLOCKED && span * SPAN < p.k) {
-            s.scale_w[i] = read_at(p.scale_w, SCALE_W_CODE, scale_w[i] + span * p.stride[SCALE_W][2]);
+#ifndef X_FORMAT
+        UNROLL for (int i = 0; i < X_COPIES; ++i) {
+            const int row = (32 * i + lane) / X_LANES, piece = lane % X_LANES;
+            if (row < ROWS) copy_piece(stage.x[row][piece_of_x(row, piece)], x[i], piece, X_BYTES);
         }
-    }
-    DEVICE void load_x(const Parameters& p, Span& s, int span) const {
-        UNROLL for (int r = 0; r < ROW_TILES; ++r) UNROLL for (int part = 0; part < 2; ++part) {
-            const uint4* from = (const uint4*)(x[r] + column(span, part) * X_BYTES);
-            UNROLL for (int i = 0; i < X_BYTES; ++i) {
-                ((uint4*)s.x[r])[part * X_BYTES + i] = column(span, part) < p.k ? from[i] : uint4{};
-            }
-        }
-        if (BLOCKED && span * SPAN < p.k) s.scale_x = read_scale_x(p, scale_x, span);
+#endif
+#if BLOCKED
+        const auto copy_scale = [&](int i, const void* array, int code, Array which) {
+            if (code == NONE) return;
+            const u8* from = address_of(array, code, scale[i] + span * p.stride[which][2]);
+            const int start = stage.scales[i][lane].y = code == F32 ? 0 : (u64)from % 4;
+            start_copy<4>(&stage.scales[i][lane], from - start, address_of(from, code, 1) - from + start);
+        };
+        copy_scale(0, p.scale_w, SCALE_W_CODE, SCALE_W);
+#ifndef X_FORMAT
+        copy_scale(1, p.scale_x, SCALE_X_CODE, SCALE_X);
+#endif
+#endif
     }
 };
+
+DEVICE Span read_span(const Parameters& p, const Stage& stage, int span) {
+    const int lane = threadIdx.x % 32, group = lane / 4;
+    Span s;
+    UNROLL for (int part = 0; part < 2; ++part) {
+        const int piece = 4 * part + lane % 4;
+        UNROLL for (int t = 0; t < TILES; ++t) UNROLL for (int half = 0; half < 2; ++half) {
+            const int place = 2 * (t * 8 + group) + half;
+            ((uint4*)s.w[t][half])[part] = stage.w[place][piece_of_w(place, piece)];
+        }
+        UNROLL for (int r = 0; r < ROW_TILES; ++r) UNROLL for (int i = 0; i < X_BYTES; ++i) {
+            uint4& to = ((uint4*)s.x[r])[part * X_BYTES + i];
+#ifdef X_FORMAT
+            const int column = span * SPAN + piece * 16;
+            to = column < p.k ? shared->x[(min(r * 8 + group, p.m - 1) * p.k + column) / 16] : uint4{};
+#else
+            const int row = min(r * 8 + group, ROWS - 1);
+            to = stage.x[row][piece_of_x(row, piece * X_BYTES + i)];
+#endif
+        }
+    }
+#if BLOCKED
+    const auto scale = [&](int i, int code) {
+        const uint2& own = stage.scales[i][lane];
+        return read_at((const u8*)&own + (code == F32 || code == NONE ? 0 : own.y), code, 0);
+    };
+    s.scale_w = scale(0, SCALE_W_CODE);
+#ifdef X_FORMAT
+    s.scale_x = own_scale(p, lane, span);
+#else
+    s.scale_x = scale(1, SCALE_X_CODE);
+#endif
+#endif
+    return s;
+}
 
 #if BLOCKED
 typedef float Total;
@@ -258,7 +318,7 @@ DEVICE void add_span(Totals& totals, const Span& s) {
     add_products(sums, s);
     float of_w[TILES][2], of_x[ROW_TILES][2];
     for_sums([&](int t, int r, int i, int place, int row) {
-        if (!r && i % 2 == 0) of_w[t][i / 2] = __shfl_sync(~0u, s.scale_w[t / 2], place);
+        if (!r && i % 2 == 0) of_w[t][i / 2] = __shfl_sync(~0u, s.scale_w, place);
         if (!t && i < 2) of_x[r][i] = __shfl_sync(~0u, s.scale_x, row);
         totals[t][r][i] += sums[t][r][i] * (of_w[t][i / 2] * of_x[r][i % 2]);
     });
@@ -267,51 +327,69 @@ DEVICE void add_span(Totals& totals, const Span& s) {
 #endif
 }
 
-// Adds up the warps' totals, and applies the epilogue. Each thread takes one sum at a time.
-DEVICE void finish(const Job& job, const Totals& totals) {
-    const Parameters& p = job.p;
-    const int rows = min(ROWS, p.m - job.top), count = rows * 2 * PAIRS;
-    Total* parts = (Total*)((u8*)shared + p.sums_offset);  // [warp][row][place]
+// An element that is loaded at a job's start and read at its end, where a load would queue behind
+// all the copies.
+struct Early {
+    u32 bits = 0;
+
+    DEVICE Early(const void* array, int code, i64 index) {
+        const u8* at = address_of(array, code, index);
+        const int size = address_of(at, code, 1) - at;
+        if (code != NONE) bits = size == 4 ? *(const u32*)at : size == 2 ? *(const u16*)at : *at;
+    }
+    DEVICE float read(int code) const {
+        float x = 1;
+        with_format(code, [&](auto format) {
+            typedef typename decltype(format)::Stored Stored;
+            if constexpr (sizeof(Stored) <= 4) x = format.read((const Stored&)bits);
+        });
+        return x;
+    }
+};
+
+// Adds up the warps' totals, and applies the epilogue. Each thread stays with one place, whose
+// `scale_w` and `bias` it has. The lanes share out `scales_x` by row.
+DEVICE void finish(const Parameters& p, const Job& job, const Totals& totals, float scale_w, float scales_x, float bias) {
+    const int rows = min(ROWS, p.m - job.top), count = rows * 2 * PAIRS, pairs = (p.n + 1) / 2;
     __syncthreads();
     for_sums([&](int t, int r, int i, int place, int row) {
-        if (row < rows) parts[(threadIdx.x / 32 * rows + row) * PITCH + place] = totals[t][r][i];
+        if (row < rows) (Total&)shared->sums[threadIdx.x / 32][row][place] = totals[t][r][i];
     });
     __syncthreads();
     _Pragma("unroll 1") for (int item = threadIdx.x; item - (int)threadIdx.x % 32 < count; item += THREADS) {
-        const int own = min(item / (2 * PAIRS), rows - 1), place = item % (2 * PAIRS);
-        const int row = job.top + own, column = job.row_of_w(place);
+        const int own = min(item / (2 * PAIRS), rows - 1), place = threadIdx.x % (2 * PAIRS);
+        const int row = job.top + own, column = job.row_of_w(p, place);
         const auto term = [&](const void* array, Array which) {
-            return read_at(array, p.code[which], job.index(which, row, column));
+            return read_at(array, p.code[which], job.index(p, which, row, column));
         };
-        float x = p.alpha;
-        if (!BLOCKED) x = x * read_scale_x(p, job.scale_of_x(own), 0) * read_at(p.scale_w, SCALE_W_CODE, job.scale_of_w(place));
+        float x = BLOCKED ? p.alpha : p.alpha * __shfl_sync(~0u, scales_x, own) * scale_w;
         Total total = 0;
-        UNROLL for (int warp = 0; warp < WARPS; ++warp) total += parts[(warp * rows + own) * PITCH + place];
+        UNROLL for (int warp = 0; warp < WARPS; ++warp) total += (Total&)shared->sums[warp][own][place];
         x *= total;
         if (p.addend && p.beta != 0) x += p.beta * (p.scale_c ? *p.scale_c : 1.0f) * term(p.addend, ADDEND);
-        if (p.bias) x += term(p.bias, BIAS);
+        if (p.bias) x += bias;
         const bool gated = p.activation == SWIGLU;
         const float up = __shfl_xor_sync(~0u, x, 1);
         if (p.activation) x = activated(x, p.activation) * (gated ? up : 1);
-        const int in_half = place % 2 == 0 ? job.pairs() : gated ? 0 : p.n - job.pairs();
+        const int in_half = place % 2 == 0 ? pairs : gated ? 0 : p.n - pairs;
         if (item >= count || job.first_pair + place / 2 >= in_half) continue;
         if (p.residual) x += term(p.residual, RESIDUAL);
         if (p.amax) raise_to(p.amax, magnitude(x));
         if (p.scale_d) x *= *p.scale_d;
         with_format(TARGET_CODE, [&](auto format) {
-            ((typename decltype(format)::Stored*)p.target)[job.index(TARGET, row, column)] = format.write(x);
+            ((typename decltype(format)::Stored*)p.target)[job.index(p, TARGET, row, column)] = format.write(x);
         });
     }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) few_rows(const __grid_constant__ Parameters p) {
-    const int warp = threadIdx.x / 32, spans = (p.k + SPAN - 1) / SPAN;
+    const int warp = threadIdx.x / 32;
     const Job first(p, blockIdx.x);
     for (int i = threadIdx.x % 32 * WARPS + warp; i < 2 * PAIRS && p.prefetch_bytes; i += THREADS) {
-        prefetch(p.w + first.index(W, first.row_of_w(i)), p.prefetch_bytes);
+        prefetch(p.w + first.index(p, W, first.row_of_w(p, i)), p.prefetch_bytes);
     }
-    Reader reader;
-    reader.begin(first);
+    Fetcher fetcher;
+    fetcher.begin(p, blockIdx.x);
 #ifdef X_FORMAT
     for (int i = threadIdx.x; i < HELD * THREADS / 16; i += THREADS) largest[i] = 0;
     __syncthreads();
@@ -319,30 +397,37 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) few_rows(const _
     wait_for_earlier_kernels();
     let_next_kernel_start();
 
-    // DEPTH spans are on their way at any time, even during an epilogue.
-    Span ahead[DEPTH];
-    const auto start_w = [&] { UNROLL for (int i = 0; i < DEPTH; ++i) reader.load_w(p, ahead[i], warp + i * WARPS); };
-    const auto start_x = [&] { UNROLL for (int i = 0; i < DEPTH; ++i) reader.load_x(p, ahead[i], warp + i * WARPS); };
+    Stage* stages = shared->stages[warp];
+    const auto fill = [&] { _Pragma("unroll 1") for (int i = 0; i < STAGES; ++i) fetcher.next(p, stages[i]); };
 #ifdef X_FORMAT
-    quantize_x(p, (u8*)shared, scales, largest, start_w);
+    quantize_x(p, (u8*)shared->x, scales, largest, fill);
 #else
-    start_w();
+    fill();
 #endif
-    start_x();
+    int stage = 0;
     for (u32 number = blockIdx.x; number < p.jobs; number += gridDim.x) {
+        const Job job(p, number);
+        const int place = threadIdx.x % (2 * PAIRS), lane = threadIdx.x % 32;
+        const Early scale_w(p.scale_w, BLOCKED ? NONE : SCALE_W_CODE, job.scale_of_w(p, place));
+        const Early bias(p.bias, p.code[BIAS], job.index(p, BIAS, 0, job.row_of_w(p, place)));
+#ifndef X_FORMAT
+        const Early scale_x(p.scale_x, BLOCKED ? NONE : SCALE_X_CODE, job.scale_of_x(p, lane));
+#endif
         Totals totals = {};
-        for (int span = warp; span < spans; span += DEPTH * WARPS) {
-            UNROLL for (int i = 0; i < DEPTH; ++i) {
-                if (!i || span + i * WARPS < spans) add_span(totals, ahead[i]);
-                reader.load_w(p, ahead[i], span + (i + DEPTH) * WARPS);
-                reader.load_x(p, ahead[i], span + (i + DEPTH) * WARPS);
-            }
+        _Pragma("unroll 1") for (int span = warp; span * SPAN < p.k; span += WARPS) {
+            asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+            __syncwarp();
+            const Span s = read_span(p, stages[stage], span);
+            __syncwarp();
+            fetcher.next(p, stages[stage]);
+            stage = stage + 1 < STAGES ? stage + 1 : 0;
+            add_span(totals, s);
         }
-        if (number + gridDim.x < p.jobs) {
-            reader.begin(Job(p, number + gridDim.x));
-            start_w();
-            start_x();
-        }
-        finish(Job(p, number), totals);
+#ifdef X_FORMAT
+        const float scales_x = own_scale(p, lane, 0);
+#else
+        const float scales_x = scale_x.read(SCALE_X_CODE);
+#endif
+        finish(p, job, totals, scale_w.read(SCALE_W_CODE), scales_x, bias.read(p.code[BIAS]));
     }
 }

@@ -65,9 +65,8 @@ DEVICE u32 team_max(u32 value, int team) {
 
 DEVICE void begin(const Parameters& p) {
     const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
-    if (p.lets_next_start == 2) let_next_kernel_start();
     wait_for_earlier_kernels();
-    if (p.lets_next_start == 1) let_next_kernel_start();
+    if (p.lets_next_start) let_next_kernel_start();
     _Pragma("unroll 1") for (u32 i = thread; i < p.scale_count; i += threads) {
         p.wide_scales[i] = read_at(p.narrow_scales, p.narrow_code, i);
     }

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from ltbind import lt
@@ -21,6 +21,7 @@ from ltbind._matmul.dense.algorithm import (
 from ltbind._matmul.dense.hazards import VECTOR_FAMILY, Hazard, hazards_of
 from ltbind._matmul.dense.native import SHARED, Descriptors
 from ltbind._matmul.dense.problem import Problem
+from ltbind._matmul.dense.tiles import better_configs
 from ltbind._tuning.store_file import Config
 from ltbind.descriptors import MatmulPreference
 
@@ -70,6 +71,8 @@ class Algorithms:
             self.offered[:0] = [a for a in older if a.is_unsplit][:1]
         if not self.offered:
             raise NoAlgorithm(p)
+        better = filter(None, map(self._built, better_configs(p, self.offered[0], device)))
+        self.offered[:0] = islice(filter(self.is_sound, better), 1)
         if self._hazards:
             self._avoid_hazards()
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from ltbind._arrays.dtypes import F32, I8, NARROW
 from ltbind._arrays.views import View, dense_strides, round_up
+from ltbind._device.context import Device
 from ltbind._kernels.launch import Defines, Kernel, activation_number
 from ltbind._kernels.parameters import parameters_of
 from ltbind._matmul.epilogue import ABSENT
@@ -18,25 +19,53 @@ _FILE = "few_rows.cu"
 _NEEDS = Needs("the few-row kernel", (1, 1, 16), 16, (True, True))
 _SPAN, _RUN = 128, 8
 _MOST_QUANTISED_ROWS = 2
-_MOST_QUANTISED = 1 << 15  # elements of x, which each block quantises for itself
+_MOST_QUANTISED = 1 << 14  # elements of x, which each block quantises for itself
+_OTHER_SHARED = 3 << 10  # bytes of a block: the driver's, and the scales of such an x
+_PREFETCHED = 1024  # bytes of each row, while the kernel before ends
 
 
 class Tiling(NamedTuple):
-    """The kernel's macros of these names, and the bytes that it prefetches of each row."""
+    """The kernel's macros of these names. `resident` blocks share a multiprocessor."""
 
     tiles: int
-    row_tiles: int
+    rows: int
     warps: int
-    depth: int
+    stages: int
     resident: int
-    prefetch: int
-    per_sm: int = 2
 
 
-def tiling(builder: Builder, p: Product) -> Tiling:
-    row_tiles = min(-(-p.m // 8), 4)
-    tiles = 2 if p.batch * p.n >= 24 * builder.device.sm_count else 1
-    return Tiling(tiles, row_tiles, 8, 1, 2, 2048)
+def tiling(device: Device, p: Product) -> Tiling:
+    """More than two stages only make the loads of x wait."""
+    rows = min(round_up(p.m, 8), 32) if p.m > 4 else p.m
+    tiles = p.batch * -(-p.m // rows) * -(-p.n // 16)
+    singly, in_pairs = -(-tiles // device.sm_count), 2 * -(-tiles // (2 * device.sm_count))
+    if singly < in_pairs and singly <= 3:  # pairs of tiles would leave a quarter of the GPU idle
+        t = Tiling(1, rows, 8 if rows <= 8 or singly == 1 else 4, 2, singly)
+    elif rows == 16 and in_pairs > 2:  # one block loads while the other is in its epilogue
+        t = Tiling(2, rows, 4, 2, 2)
+    else:
+        t = Tiling(2, rows, 8, 2, 1)
+    fewer = t._replace(stages=1), t._replace(stages=1, resident=1)
+    limit = _shared_limit(device)
+    fitting = (
+        x for x in (t, *fewer) if x.resident * (_shared_bytes(p, x) + _OTHER_SHARED) <= limit
+    )
+    return next(fitting, fewer[1]._replace(warps=4))
+
+
+def _shared_limit(device: Device) -> int:
+    """In bytes, for a multiprocessor."""
+    return (
+        228 if device.capability[0] in (9, 10) else 164 if device.capability == (8, 0) else 100
+    ) << 10
+
+
+def _shared_bytes(p: Product, t: Tiling) -> int:
+    """The size of the kernel's `Shared`."""
+    stage = _SPAN * (16 * t.tiles + (0 if p.a.becomes else t.rows * p.dtype.size))
+    stage += 512 * p.has_blocks
+    sums = F32.size * t.rows * (16 * t.tiles + 4)
+    return t.warps * (t.stages * stage + sums) + (p.m * p.k if p.a.becomes else 0)
 
 
 def quantises_itself(p: Product) -> bool:
@@ -51,7 +80,7 @@ def quantises_itself(p: Product) -> bool:
 
 def add_few_rows(builder: Builder, p: Product) -> None:
     """Plan a flat product."""
-    t, fit, epilogue = tiling(builder, p), Fitter(builder, p, _NEEDS), p.epilogue
+    t, fit, epilogue = tiling(builder.device, p), Fitter(builder, p, _NEEDS), p.epilogue
     arrays: dict[str, View | None] = {
         "x": p.a.values if p.a.becomes else fit.a(),
         "w": fit.b(),
@@ -65,7 +94,6 @@ def add_few_rows(builder: Builder, p: Product) -> None:
     strides = {name: view.steps if view else (0, 0, 0) for name, view in arrays.items()}
     codes = {name: view.dtype.code if view else ABSENT for name, view in arrays.items()}
     defines: Defines = {name.upper(): value for name, value in t._asdict().items()}
-    del defines["PREFETCH"], defines["PER_SM"]
     defines |= {
         "VALUE_CODE": p.dtype.code,
         "VALUE_IS_INT8": int(p.dtype is I8),
@@ -75,13 +103,10 @@ def add_few_rows(builder: Builder, p: Product) -> None:
         "TARGET_CODE": codes["target"],
         "BLOCKED": int(p.has_blocks),
     }
-    threads, rows, pairs = 32 * t.warps, 8 * t.row_tiles, 8 * t.tiles
-    sums_offset = p.m * p.k if p.a.becomes else 0
-    shared_bytes = sums_offset + F32.size * t.warps * min(rows, p.m) * (2 * pairs + 8)
+    threads, rows, pairs = 32 * t.warps, t.rows, 8 * t.tiles
     if p.a.becomes:
         runs = p.m * round_up(p.k, _SPAN) // _RUN
         defines |= {"X_FORMAT": FORMATS[p.a.values.dtype], "HELD": -(-runs // threads)}
-        defines["X_ROWS"] = p.m
         if not p.a.scale:  # where the kernel collects the largest magnitudes
             strides["scale_x"] = View(
                 F32, counts := (1, *p.a.mode.counts(p.m, p.k)), dense_strides(counts)
@@ -99,16 +124,15 @@ def add_few_rows(builder: Builder, p: Product) -> None:
         "row_blocks": row_blocks,
         "column_blocks": column_blocks,
         "jobs": (jobs := p.batch * row_blocks * column_blocks),
-        "sums_offset": sums_offset,
         "activation": activation_number(epilogue.activation),
-        "prefetch_bytes": min(t.prefetch, fit.k),
+        "prefetch_bytes": min(_PREFETCHED, fit.k),
         "alpha": 1,
     }
     if epilogue.amax:
         elementwise.fill(builder, epilogue.amax)
-    kernel = Kernel(builder.device, _FILE, "few_rows", defines, shared_bytes, early=True)
+    kernel = Kernel(builder.device, _FILE, "few_rows", defines, _shared_bytes(p, t), early=True)
     blocks = -(
-        -jobs // -(-jobs // (t.per_sm * builder.device.sm_count))
+        -jobs // -(-jobs // (t.resident * builder.device.sm_count))
     )  # so that all have as many
     builder.add(kernel.step(blocks, threads, arrays | epilogue.singles, constants, _set_scalars))
 

@@ -23,15 +23,14 @@ _SMALL_OPERAND = 1 << 20  # bytes; NVIDIA says "a few hundred KB"
 _MOST_BANDED = SPAN_LIMIT // 2  # elements, so that no row count of the band comes in pieces
 
 
-def lower(builder: Builder, product: Product, plain_sums: tuple[str, str] | None = None) -> None:
-    """`plain_sums` is a reason, and its cure, to leave the epilogue to our kernel in any case."""
+def lower(builder: Builder, product: Product) -> None:
     platform = Platform(builder.device.capability, lt.library.version)
     p = _flat(builder, product)
     refuse(rules.REFUSED, p, platform)
     if reason := first(rules.WIDEN, p, platform):
         p = widen(builder, p, *reason)
 
-    by_kernel = first(rules.FINISH, p, platform) or plain_sums
+    by_kernel = first(rules.FINISH, p, platform)
     needs = rules.needs(p)
     tidy = needs if p.has_blocks else rules.tidy("this cuBLASLt", p.dtype, (True, True))
     routes = [(needs, False), (tidy, False), (tidy, True)]  # True: our kernel applies the epilogue

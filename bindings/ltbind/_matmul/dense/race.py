@@ -31,7 +31,6 @@ def race(builder: Builder, p: Product, plans: Mapping[int, Plan]) -> int:
         a=p.a._replace(values=views["a"], scale=views.get("scale_a")),
         b=p.b._replace(values=views["b"].corner(p.b.values.shape), scale=views.get("scale_b")),
         d=views["d"],
-        options=p.options._replace(budget_s=p.options.budget_s / 2),
     ).changed(**{name: views[name] for name in p.epilogue.arrays})
     trials = []
     for plan in plans.values():

@@ -13,12 +13,13 @@ from ltbind._matmul.dense.race import race
 from ltbind._matmul.product import Product, flatten, shares_b
 from ltbind._matmul.quantizer import Errands
 from ltbind._matmul.rules import Platform, first, refuse
-from ltbind._matmul.scale_modes import TENSORS, VECTOR
+from ltbind._matmul.scale_modes import TENSORS
 from ltbind._plan.builder import Builder
 from ltbind._tuning import tuner
 
 _SMALL_WEIGHT = 1 << 16  # elements; up to here, launches take all the time on any route
-_MOST_RACED = 256  # rows; no few-row kernel wins beyond
+_LONG_K = 8192  # for up to 512 columns, which keep few of the kernel's blocks busy
+_MOST_RACED = 128  # rows; the few-row kernel never wins beyond
 
 
 class Route(NamedTuple):
@@ -31,11 +32,6 @@ def _by_library(builder: Builder, p: Product) -> None:
     lower(builder, inputs.converted_for_library(builder, p))
 
 
-def _by_plain_sums(builder: Builder, p: Product) -> None:
-    reason = "cuBLASLt has faster kernels without vector scales", "Pass strict=True"
-    lower(builder, inputs.converted_for_library(builder, p), reason)
-
-
 def _by_few_rows(builder: Builder, p: Product) -> None:
     if not few_rows.quantises_itself(p):
         p = inputs.converted(builder, p, Errands(lets_next_start=True))
@@ -44,30 +40,10 @@ def _by_few_rows(builder: Builder, p: Product) -> None:
 
 LIBRARY = Route(0, "cuBLASLt", _by_library)
 FEW_ROWS = Route(1, "ltbind's few-row kernel", _by_few_rows)
-PLAIN_SUMS = Route(2, "cuBLASLt's plain sums, scaled by a kernel", _by_plain_sums)
 
-
-class Choice(NamedTuple):
-    """The route for the products that it `fits`, up to a row count."""
-
-    fits: Callable[[Product, Platform], object]
-    most_rows: int
-    route: Route
-    why: str
-
-
-_READING = "the time is reading the weight"
-
-# The first row that fits decides; otherwise it is the library. See docs/performance.md.
-CHOICES = (
-    Choice(
-        lambda p, on: first(rules.WIDEN, p, on),
-        128,
-        FEW_ROWS,
-        "cuBLASLt needs a wider copy of the weight",
-    ),
-    Choice(lambda p, _: True, 32, FEW_ROWS, _READING),
-)
+# The most rows for the few-row kernel, as measured: see docs/performance.md. Where the library
+# would need a wider copy of the weight, the kernel wins for longer.
+FEW, FEW_BEFORE_WIDENING = 16, 64
 
 
 def add_product(builder: Builder, p: Product) -> None:
@@ -76,13 +52,19 @@ def add_product(builder: Builder, p: Product) -> None:
     on = Platform(builder.device.capability, lt.library.version)
     seen = _as_flat(p)
     refuse(rules.REFUSED, seen, on)
-    routes = _possible(seen, on)
-    route, why = _by_rule(seen, on, routes)
-    if p.options.tune and len(routes) > 1 and (winner := _by_race(builder, p, route, routes)):
+    widening = first(rules.WIDEN, seen, on)
+    most = FEW_BEFORE_WIDENING if widening else FEW
+    if obstacle := _against_few_rows(seen, on, bool(widening)):
+        route, why = LIBRARY, obstacle
+    elif seen.m > most:
+        route, why = LIBRARY, f"it is the faster above {most} rows, and m={seen.m}"
+    else:
+        route, why = FEW_ROWS, f"m={seen.m} is at most {most}, so the time is reading the weight"
+        why += f", and {widening[0]}" if widening else ""
+    races = p.options.tune and not obstacle and seen.m <= _MOST_RACED
+    if races and (winner := _by_race(builder, p, route)):
         route, why = winner, "it won a race"
     route.plan(builder, p)
-    if route is FEW_ROWS and (reason := first(rules.WIDEN, seen, on)):
-        why += f"; and {reason[0]}"
     builder.notes.append(f"Route: {route.title}, because {why}.")
 
 
@@ -95,38 +77,25 @@ def _as_flat(p: Product) -> Product:
     return p._replace(a=a, d=p.d._replace(shape=(rows, p.d.shape[-1]), strides=(p.n, 1)))
 
 
-def _possible(p: Product, on: Platform) -> list[Route]:
-    """`strict` promises the library's call alone, and `batch_invariant` one kind of kernel."""
-    if p.options.strict or p.options.batch_invariant:
-        return [LIBRARY]
+def _against_few_rows(p: Product, on: Platform, widens: bool) -> str | None:
     is_one_call = p.dtype in FP8 and p.modes == TENSORS and not p.a.becomes
-    if (is_one_call or p.n * p.k <= _SMALL_WEIGHT) and not first(rules.WIDEN, p, on):
-        return [LIBRARY]
-    in_float32 = p.d.dtype is not I32 and F64 not in (x.dtype for x in (p.d, *p.terms.values()))
-    takes_few_rows = (
-        in_float32
-        and on.capability >= (8, 0)
-        and p.m <= _MOST_RACED
-        and p.k > 0
-        and (p.dtype is not I8 or p.has_blocks or p.k < rules.INT8_SUM_LIMIT)
-        and all(mode.suits_kernels for mode in p.modes)
-    )
-    scales_itself = p.dtype in FP8 and VECTOR in p.modes and not p.has_blocks
-    scales_itself = scales_itself and rules.has_fine_scales(p, on)
-    return [LIBRARY, *[FEW_ROWS] * takes_few_rows, *[PLAIN_SUMS] * scales_itself]
+    wide = p.d.dtype is I32 or F64 in (x.dtype for x in (p.d, *p.terms.values()))
+    overflows = p.dtype is I8 and not p.has_blocks and p.k >= rules.INT8_SUM_LIMIT
+    reasons = {
+        "strict=True asks for its call alone": p.options.strict,
+        "batch_invariant=True asks for one kind of kernel": p.options.batch_invariant,
+        "the few-row kernel needs compute capability 8.0": on.capability < (8, 0),
+        "the few-row kernel computes in float32": wide or overflows,
+        "the few-row kernel lacks this scale mode": not all(x.suits_kernels for x in p.modes),
+        "it is as fast with tensor scales": is_one_call and not widens,
+        "the weight is small": not p.k or (p.n * p.k <= _SMALL_WEIGHT and not widens),
+        "it can split so long a k": p.k > max(_LONG_K, _LONG_K * p.n // 512) and not widens,
+    }
+    return next((why for why, holds in reasons.items() if holds), None)
 
 
-def _by_rule(p: Product, on: Platform, routes: list[Route]) -> tuple[Route, str]:
-    if routes == [LIBRARY]:
-        return LIBRARY, "no other route takes this product"
-    for choice in CHOICES:
-        if choice.route in routes and p.m <= choice.most_rows and choice.fits(p, on):
-            return choice.route, f"m={p.m} is at most {choice.most_rows}, where {choice.why}"
-    return LIBRARY, f"it is the fastest for m={p.m}"
-
-
-def _by_race(builder: Builder, p: Product, default: Route, routes: list[Route]) -> Route | None:
-    by_number = {route.number: route for route in (default, *routes)}
+def _by_race(builder: Builder, p: Product, default: Route) -> Route | None:
+    by_number = {route.number: route for route in (default, LIBRARY, FEW_ROWS)}
     plans = {number: route.plan for number, route in by_number.items()}
     return tuner.remembered(
         builder,

@@ -116,10 +116,7 @@ def dequantize(defines: dict[str, Any], p: Any) -> Callable[[], None]:
 
 def few_rows(defines: dict[str, Any], p: Any) -> Callable[[], None]:
     batch = p.jobs // (p.row_blocks * p.column_blocks)
-    if (
-        p.row_blocks * defines["ROW_TILES"] * 8 < p.m
-        or p.column_blocks * defines["TILES"] * 16 < p.n
-    ):
+    if p.row_blocks * defines["ROWS"] < p.m or p.column_blocks * defines["TILES"] * 16 < p.n:
         raise _memory.MemoryFault("the launch does not cover its arrays")
 
     def place(name: str) -> tuple[int, int, list[int]]:
