@@ -1,7 +1,8 @@
-"""The wheel's build hook: it leaves out comments, and the docstrings of private code.
+"""The wheel's build hook, which keeps it under 300 KB.
 
-They are a tenth of the wheel, which stays under 300 KB. Every statement keeps its line, so a
-traceback still points into the repository.
+It leaves out comments and the docstrings of private code, and indents with tabs. Every statement
+keeps its line, so a traceback still points into the repository. Files that few programs need go
+into one inner archive, where they compress together; `ltbind._library.packed` finds them.
 """
 
 import ast
@@ -11,6 +12,7 @@ import io
 import re
 import tokenize
 import zipfile
+from copy import copy
 from fnmatch import fnmatch
 from typing import Any
 
@@ -30,9 +32,13 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
             name = entry.filename
             if name.endswith(".py"):
                 public = any(fnmatch(name, pattern) for pattern in self.config["public"])
-                files[entry] = without_prose(data.decode(), name, public).encode()
+                files[entry] = with_tabs(without_prose(data.decode(), name, public)).encode()
             elif name.endswith((".cu", ".cuh")):
                 files[entry] = re.sub(rb" *//.*", b"", data)
+        packed = [x for x in files if any(fnmatch(x.filename, p) for p in self.config["packed"])]
+        archive = copy(record)
+        archive.filename = "ltbind/_packed.zip"
+        files[archive] = _stored({x.filename.removeprefix("ltbind/"): files.pop(x) for x in packed})
         rows = [_record_row(entry.filename, data) for entry, data in files.items()]
         files[record] = "".join([*rows, f"{record.filename},,\n"]).encode()
         with zipfile.ZipFile(artifact_path, "w") as wheel:
@@ -70,6 +76,24 @@ def without_prose(source: str, path: str, public: bool) -> str:
                     stand_in = " " * node.col_offset + "pass" if len(parent.body) == 1 else ""
                     lines[first - 1 : last] = [stand_in] + [""] * (last - first)
     return "".join(f"{line}\n" for line in lines)
+
+
+def with_tabs(source: str) -> str:
+    """Only lines that start with a token change, so no string does."""
+    lines = source.splitlines(keepends=True)
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
+        row, column = token.start
+        if token.string.strip() and lines[row - 1].startswith(" " * column + token.string[0]):
+            lines[row - 1] = "\t" * (column // 4) + lines[row - 1][column:]
+    return "".join(lines)
+
+
+def _stored(files: dict[str, bytes]) -> bytes:
+    """An archive without compression, since the wheel's then spans its files."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, data in files.items():
+            archive.writestr(zipfile.ZipInfo(name), data)
+    return buffer.getvalue()
 
 
 def _record_row(name: str, data: bytes) -> str:

@@ -1,6 +1,7 @@
 """The wheel is small, pure and complete, and works away from the checkout."""
 
 import ast
+import io
 import json
 import os
 import subprocess
@@ -22,14 +23,22 @@ def wheel(tmp_path_factory):
     return Path(path)
 
 
+@pytest.fixture(scope="module")
+def shipped_files(wheel):
+    """By name, with the inner archive opened."""
+    with zipfile.ZipFile(wheel) as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(io.BytesIO(files.pop("ltbind/_packed.zip"))) as inner:
+        return files | {f"ltbind/{name}": inner.read(name) for name in inner.namelist()}
+
+
 def test_it_is_one_pure_wheel_under_300_kb(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     assert wheel.stat().st_size < 300_000
 
 
-def test_it_holds_both_packages_whole_and_nothing_else(wheel):
-    with zipfile.ZipFile(wheel) as archive:
-        names = set(archive.namelist())
+def test_it_holds_both_packages_whole_and_nothing_else(shipped_files):
+    names = set(shipped_files)
     sources = {
         path.relative_to(ROOT / parent).as_posix()
         for parent in ("bindings", "dynload")
@@ -55,16 +64,31 @@ def statements(source):
     return ast.dump(tree), [node.lineno for node in ast.walk(tree) if isinstance(node, ast.stmt)]
 
 
-def test_its_code_is_that_of_the_checkout_line_for_line(wheel):
+def test_its_code_is_that_of_the_checkout_line_for_line(shipped_files):
+    for name in (name for name in shipped_files if ".dist-info/" not in name):
+        parent = "dynload" if name.startswith("ltbind_dynload") else "bindings"
+        shipped, source = shipped_files[name], (ROOT / parent / name).read_bytes()
+        if name.endswith((".cu", ".cuh")):
+            code = [line.partition(b"//")[0].rstrip() for line in source.splitlines()]
+            assert shipped.splitlines() == code, name
+        else:
+            assert shipped == source or statements(shipped) == statements(source), name
+
+
+def test_its_inner_archive_gives_the_emulator_the_commands_and_the_kernels(wheel, tmp_path):
+    code = """
+import sys, numpy as np, ltbind, ltbind.testing
+from ltbind._commands import tune
+from ltbind._commands.check import run
+assert run.__file__.startswith(sys.argv[1])
+with ltbind.testing.emulate():
+    x = np.ones((1, 8, 4, 4), "f2")
+    assert (ltbind.conv2d(x, np.ones((8, 8, 3, 3), "f2")) == 72).all()
+    assert ltbind.embedding(np.array([0]), x[0, 0]).sum() == 4"""
     with zipfile.ZipFile(wheel) as archive:
-        for name in (name for name in archive.namelist() if ".dist-info/" not in name):
-            parent = "dynload" if name.startswith("ltbind_dynload") else "bindings"
-            shipped, source = archive.read(name), (ROOT / parent / name).read_bytes()
-            if name.endswith((".cu", ".cuh")):
-                code = [line.partition(b"//")[0].rstrip() for line in source.splitlines()]
-                assert shipped.splitlines() == code, name
-            else:
-                assert shipped == source or statements(shipped) == statements(source), name
+        archive.extractall(tmp_path)
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code, tmp_path], env=env, check=True, timeout=60)
 
 
 def test_it_keeps_every_public_docstring(wheel, tmp_path):

@@ -1,5 +1,7 @@
 """The libraries' known faults are stepped around, and the emulator notices a lost guard."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -19,6 +21,7 @@ from targets import BF16, E4M3
 
 ROWS = {fault.name: fault for fault in faults.TABLE}
 F16, F32 = np.dtype("f2"), np.dtype("f4")
+STOPPED_CLOCK = SimpleNamespace(monotonic=float)  # so that a search tries every algorithm
 
 
 def ones(*shape, dtype=F16):
@@ -103,7 +106,7 @@ def test_the_emulator_is_wrong_without_the_guard(monkeypatch, name):
 
 def test_the_emulator_faults_without_the_guard(emulated, monkeypatch, tmp_path):
     monkeypatch.setenv("LTBIND_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("ltbind._matmul.options.BUDGET_S", 600)
+    monkeypatch.setattr("ltbind._matmul.sparse.gemm.time", STOPPED_CLOCK)
     with faults.ignoring(faults.BATCHED_TF32), pytest.raises(ltbind.Error, match="TF32 kernels"):
         cases.FAULTS["batched-tf32"](Trial("batched-tf32"))
     with (
@@ -116,7 +119,7 @@ def test_the_emulator_faults_without_the_guard(emulated, monkeypatch, tmp_path):
 
 def test_the_trap_is_avoided_even_if_its_algorithms_are_listed(emulated, monkeypatch, tmp_path):
     monkeypatch.setenv("LTBIND_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("ltbind._matmul.options.BUDGET_S", 600)
+    monkeypatch.setattr("ltbind._matmul.sparse.gemm.time", STOPPED_CLOCK)
     with faults.ignoring(faults.SPARSE_FLOAT16_PLANS):
         cases.FAULTS["sparse-float16-trap"](Trial("sparse-float16-trap"))
     assert emulated.emulation.calls["cusparseLtMatmulPlanInit"] >= 36

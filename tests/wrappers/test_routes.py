@@ -41,7 +41,7 @@ def test_wide_layers_whose_blocks_take_several_jobs(gpu, shape, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("m", [17, 64, 130, 256])
+@pytest.mark.parametrize("m", [25, 64, 130, 256])
 def test_middling_row_counts_which_get_tiles_of_our_choice(gpu, m, seed):
     layers.check(gpu, np.random.default_rng([seed, m]), shape=(m, 1040, 1152))
 
@@ -74,6 +74,14 @@ def test_every_value_of_a_weight_is_read_exactly(gpu, capability, route, narrow,
         np.testing.assert_array_equal(gpu.get(result).astype("f4"), values.astype("f4"))
 
 
+@pytest.mark.parametrize("narrow", [E4M3, E5M2], ids=str)
+def test_older_gpus_round_every_float16_to_fp8_as_newer_ones_do(gpu, narrow):
+    x, one = gpu.put(np.arange(1 << 16, dtype="u2").view("f2")), gpu.put(np.ones(1, "f4"))
+    expected = gpu.get(ltbind.quantize(x, narrow, scale=one)[0])
+    with as_gpu((8, 0)):
+        assert gpu.get(ltbind.quantize(x, narrow, scale=one)[0]).tobytes() == expected.tobytes()
+
+
 def vector_layer(gpu, random, **options):
     w = draw(random, (512, 256), BF16)
     options = {"weight_mode": "vector", "input_mode": "vector", "input_dtype": "e4m3"} | options
@@ -83,7 +91,7 @@ def vector_layer(gpu, random, **options):
 def test_the_row_count_decides_and_explain_says_why(gpu, random):
     layer, rows = vector_layer(gpu, random)
     assert f"{FEW_ROWS} m=1 is at most" in layer.explain(rows(1))
-    assert f"{LIBRARY} it is the faster above 16 rows" in layer.explain(rows(2048))
+    assert f"{LIBRARY} it is the faster above 24 rows" in layer.explain(rows(2048))
 
 
 @pytest.mark.parametrize("mode", ["tensor", "vector", "1x128", "128x128"])

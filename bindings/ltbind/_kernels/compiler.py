@@ -4,6 +4,7 @@ import hashlib
 import re
 from contextlib import suppress
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class Variant(NamedTuple):
 @cache
 def source(file: str) -> str:
     """The file with all that it includes."""
-    text = (Path(__file__).with_name("cu") / file).read_text()
+    text = files("ltbind._kernels.cu").joinpath(file).read_text("utf-8")
     return _INCLUDE.sub(lambda match: source(match[1]), text)
 
 

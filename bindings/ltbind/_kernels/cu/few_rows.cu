@@ -340,8 +340,9 @@ struct Early {
     DEVICE float read(int code) const {
         float x = 1;
         with_format(code, [&](auto format) {
-            typedef typename decltype(format)::Stored Stored;
-            if constexpr (sizeof(Stored) <= 4) x = format.read((const Stored&)bits);
+            typename decltype(format)::Stored stored = {};
+            if constexpr (sizeof(stored) <= 4) memcpy(&stored, &bits, sizeof(stored));
+            x = format.read(stored);
         });
         return x;
     }

@@ -73,9 +73,10 @@ DEVICE u8 to_fp8(float x) {
 #else
     if (x != x) return 0x7f;
     const float size = fminf(fabsf(x), 65536.0f);
-    const int exponent = max((int)(__float_as_uint(size) >> 23) - 127, 1 - BIAS);
-    const int units = __float2int_rn(ldexpf(size, MANTISSA - exponent));
-    const int bits = min(((exponent + BIAS - 1) << MANTISSA) + units, LARGEST);
+    // Adding a power of two that is large enough rounds to the units of this exponent.
+    const int exponent = max(__float_as_int(size) >> 23, 128 - BIAS), large = exponent + 23 - MANTISSA << 23;
+    const int units = __float_as_int(size + __int_as_float(large)) - large;
+    const int bits = min((exponent + BIAS - 128 << MANTISSA) + units, LARGEST);
     return (u8)(bits | (__float_as_uint(x) >> 24 & 0x80));
 #endif
 }

@@ -38,10 +38,11 @@ def tiling(device: Device, p: Product) -> Tiling:
     """More than two stages only make the loads of x wait."""
     rows = min(round_up(p.m, 8), 32) if p.m > 4 else p.m
     tiles = p.batch * -(-p.m // rows) * -(-p.n // 16)
-    singly, in_pairs = -(-tiles // device.sm_count), 2 * -(-tiles // (2 * device.sm_count))
-    if singly < in_pairs and singly <= 3:  # pairs of tiles would leave a quarter of the GPU idle
-        t = Tiling(1, rows, 8 if rows <= 8 or singly == 1 else 4, 2, singly)
-    elif rows == 16 and in_pairs > 2:  # one block loads while the other is in its epilogue
+    each = -(-tiles // device.sm_count)
+    # Pairs of tiles share their loads of x, but may leave a quarter of the GPU idle, or half.
+    if each == 1 or (each == 3 and not (p.has_blocks and rows > 8)):
+        t = Tiling(1, rows, 8 if rows <= 8 or each == 1 else 4, 2, each)
+    elif rows in (8, 16) and each > 2:  # one block loads while the other is in its epilogue
         t = Tiling(2, rows, 4, 2, 2)
     else:
         t = Tiling(2, rows, 8, 2, 1)

@@ -43,7 +43,7 @@ FEW_ROWS = Route(1, "ltbind's few-row kernel", _by_few_rows)
 
 # The most rows for the few-row kernel, as measured: see docs/performance.md. Where the library
 # would need a wider copy of the weight, the kernel wins for longer.
-FEW, FEW_BEFORE_WIDENING = 16, 64
+FEW, FEW_BEFORE_WIDENING = 24, 64
 
 
 def add_product(builder: Builder, p: Product) -> None:

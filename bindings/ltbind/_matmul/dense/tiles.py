@@ -18,7 +18,8 @@ from ltbind._tuning.store_file import Config
 _STAGE = 128  # bytes along k
 _MOST_ROWS = 512
 _LEAST_WEIGHT = 1 << 20  # elements
-_SPLIT_COST = 3000  # of adding up the parts, in the rows that a stage loads
+# Of adding up the parts, in the rows that a stage loads: for the launch, and for each element.
+_SPLIT_COST, _ELEMENT_COST = 2200, 1 / 768
 
 
 def better_configs(p: Problem, default: Algorithm, device: Device) -> Iterator[Config]:
@@ -47,7 +48,8 @@ def _for_scales(p: Problem, default: Algorithm, device: Device) -> Iterator[Conf
     def cost(height: int, width: int, splits: int) -> float:
         stages = _waves(p, device, height, width, splits) * -(-p.k // splits // _STAGE)
         rows = max(height + width, 176 * has_blocks)  # block scales take time at each stage
-        return stages * rows + _SPLIT_COST * (splits > 1) + splits - height / 256
+        adding = _SPLIT_COST + _ELEMENT_COST * splits * p.m * p.n if splits > 1 else 0
+        return stages * rows + adding - height / 256  # of two alike, the taller
 
     # A narrower tile would have the weight loaded again, for little gain.
     widths = [w for w in (8, 16, 32, 64, 128) if w >= (64 if has_blocks else min(p.m, 64))]
