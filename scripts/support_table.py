@@ -24,6 +24,7 @@ _MODES = (
 )
 _NOT_OFFERED, _FAILED = "not offered", "**failed**"
 
+_ROUNDING_STEP, _BFLOAT16_ROUNDING = "dequantise the operands to bfloat16", 2.0**-8
 # From the steps of `explain()` to the words of a cell.
 _COPIED = {
     "copy a": "x",
@@ -103,12 +104,14 @@ def run(case: Case, n: int, k: int, rows: Sequence[int]) -> dict[int, Outcome]:
         options: dict[str, Any] = {"scales": scales, "precision": case.precision, "tune": False}
         plan = ltbind.MatmulPlan(x.values, b, **options)
         out = poison(plan(x.values, b, scales=scales))
-        assert_close(plan(x.values, b, scales=scales, out=out), x.meaning() @ meaning, case)
         steps = tuple(
             line.removeprefix("Added step: ").partition(", because")[0]
             for line in plan.explain().splitlines()
             if line.startswith("Added step: ")
         )
+        steps += ("few-row kernel",) * ("Route: ltbind's few-row kernel" in plan.explain())
+        error = _BFLOAT16_ROUNDING if _ROUNDING_STEP in steps else case.sum_error
+        assert_close(plan(x.values, b, scales=scales, out=out), x.meaning() @ meaning, error)
         try:
             ltbind.MatmulPlan(x.values, b, **options, strict=True)
         except ltbind.UnsupportedError:
@@ -119,13 +122,13 @@ def run(case: Case, n: int, k: int, rows: Sequence[int]) -> dict[int, Outcome]:
     return outcomes
 
 
-def assert_close(result: Any, expected: Any, case: Case) -> None:
+def assert_close(result: Any, expected: Any, sum_error: float) -> None:
     """Each element is within one rounding to the result's type, plus the error of its sum."""
     excess = (wide(result) - expected).abs()
     if result.dtype is not torch.int32:
         sizes = expected.abs()
         excess.sub_(sizes, alpha=torch.finfo(result.dtype).eps / 2)
-        excess -= case.sum_error * sizes.max()
+        excess -= sum_error * sizes.max()
     worst = float(excess.max())
     assert worst <= 0, f"with {len(result)} rows, an element is off by {worst:.3g} too much"
 

@@ -9,7 +9,7 @@ import layers
 import ltbind
 import problems
 from ltbind._tuning import store
-from reference import assert_close, dequantized, draw, draw_scale, product
+from reference import assert_close, dequantized, draw, draw_scale, product, quantized
 from scripts.posing import as_gpu
 from targets import BF16, E4M3, E5M2
 
@@ -105,6 +105,15 @@ def test_one_token_takes_one_launch(emulated, random, mode):
     assert not {"cuLaunchKernel", "cublasLtMatmul", "cuMemsetD8Async"} & made.keys()
 
 
+def test_block_scales_at_an_odd_row_count_copy_only_the_result(gpu, random):
+    w, x = draw(random, (512, 512), BF16), draw(random, (3, 11, 512), BF16)
+    layer = ltbind.Linear(gpu.put(w), input_dtype="e4m3", weight_mode="128x128", input_mode="1x128")
+    assert layer.explain(gpu.put(x)).count("Added step") == 1
+    both = ((x, "1x128"), (w, "128x128"))
+    seen_x, seen_w = (dequantized(*quantized(v, E4M3, mode), mode) for v, mode in both)
+    assert_close(gpu.get(layer(gpu.put(x))), product(seen_x, seen_w.T), E4M3)
+
+
 def scaled_operands(gpu, random, m=16, n=512, k=256, batch=(), modes=("vector", "vector")):
     x, w = draw(random, (*batch, m, k), E4M3), draw(random, (*batch, n, k), E4M3)
     of_x, of_w = draw_scale(random, m, k, modes[0]), draw_scale(random, n, k, modes[1])
@@ -165,3 +174,53 @@ def test_a_tuned_layer_is_right(gpu, random, input_dtype):
     layer = ltbind.Linear(gpu.put(w), input_dtype=input_dtype, tune=True)
     assert_close(gpu.get(layer(gpu.put(x))), product(x, w.T), BF16)
     assert "it won a race" in layer.explain(gpu.put(x))
+
+
+@pytest.mark.parametrize("input_dtype", ["e4m3", "bf16"])
+@pytest.mark.parametrize(("mode", "shape"), [("tensor", (1,)), ("1x128", (32, 0))])
+def test_an_empty_sum_is_zero_whatever_the_scale(gpu, input_dtype, mode, shape):
+    w, scale, x = map(
+        gpu.put, (np.ones((32, 0), E4M3), np.ones(shape, BF16), np.ones((1, 0), BF16))
+    )
+    layer = ltbind.Linear(w, weight_scale=scale, weight_mode=mode, input_dtype=input_dtype)
+    assert gpu.get(layer(x)).tolist() == [[0] * 32]
+
+
+def test_before_ada_a_float16_result_keeps_its_exact_operands(gpu, random):
+    x, w, scales, expected = scaled_operands(gpu, random, 512, 512, 512)
+    with as_gpu((8, 0)):
+        assert_close(gpu.get(ltbind.matmul(x, w, scales=scales, out_dtype="f16")), expected)
+
+
+def test_scales_as_people_have_them(emulated):
+    w, x, half = np.ones((4, 16), E4M3), np.ones(16, BF16), np.float32(0.5)
+    layer = ltbind.Linear(w, weight_scale=half, input_scale=half)
+    assert (layer(x) == 8).all()
+    assert (layer(x, input_scale=half / 1024) == 8 * 448 / 2048).all()  # x saturates
+    layer.weight_scale = layer.weight_scale * 2
+    assert (layer(x) == 16).all()
+    layer = ltbind.Linear(w, weight_scale=np.ones((1, 4), BF16), weight_mode="vector")
+    assert np.allclose(layer(x).astype("f4"), 16)
+    layer.weight_scale = None
+    with pytest.raises(ValueError, match="needs a weight_scale"):
+        layer(x)
+    with pytest.raises(ValueError, match="never guessed"):  # it might be one for each input
+        ltbind.Linear(w[:, :4], weight_scale=np.ones((1, 4), BF16), weight_mode="vector")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "error", "text"),
+    [
+        (E4M3, {"input_dtype": "int8"}, TypeError, "do not mix"),
+        (BF16, {"input_dtype": "int8", "weight_dtype": "e4m3"}, TypeError, "do not mix"),
+        (E4M3, {"weight_dtype": "int8"}, TypeError, "float8_e4m3fn already"),
+        (BF16, {"input_dtype": "f16"}, TypeError, "For a weight-only layer"),
+        (I8, {"input_dtype": "f16", "input_mode": "vector"}, ValueError, "input_mode"),
+        (I8, {"activation": "swiglu"}, ValueError, "there are 5"),
+        (I8, {"activation": "quick_gelu"}, ValueError, "Apply any other function"),
+        (I8, {"activation": "gelu-erf"}, ValueError, "Did you mean 'gelu_erf'"),
+    ],
+)
+def test_bad_options_name_their_cause(emulated, dtype, options, error, text):
+    with pytest.raises(error, match=text):
+        ltbind.Linear(np.ones((5, 16), dtype), **options)(np.ones(16, BF16))

@@ -60,6 +60,6 @@ def _find(name: str, array: Any) -> tuple[str, Kind | Foreign]:
     raise TypeError(
         f"{name} must be a torch, CuPy or NumPy array or a DLPack producer, "
         f"not {'a single ' * np.isscalar(array)}{type(array).__name__}"
-        + ". A factor that is a number goes in alpha."
+        + ". Pass an array of one element; matmul also takes a number as alpha."
         * ("scale" in name and np.isscalar(array))
     )

@@ -20,6 +20,10 @@ def alignment_of(*byte_counts: int) -> int:
     return bits & -bits
 
 
+def ceil_div(size: int, part: int) -> int:
+    return -(-size // part)
+
+
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 

@@ -50,6 +50,8 @@ def _fitted(
     check_scale_dtype(f"the scale of {name}", scale)
     given = own if k_last else own[::-1]
     allowed = [given] if mode is TENSOR else [(*batch, *given), given]
+    if mode is VECTOR and rows != k and scale.shape == given[::-1]:  # it cannot be one for each k
+        scale = scale.mT
     for shape in allowed:
         # With more axes, a scale for each batch could pass for one that the batches share.
         if fits(scale, shape, mode) and (shape is allowed[0] or len(scale.shape) <= 2):
@@ -198,10 +200,12 @@ def _single(builder: Builder, slot: str) -> View | None:
     """One float32 number."""
     if not (scale := builder.views.get(name := f"scales.{slot}")):
         return None
+    if slot == "amax" and scale.dtype is not F32:
+        raise TypeError(f"{name} has dtype {scale.dtype}, but is written in float32")
     check_scale_dtype(name, scale)
     if scale.size != 1:
         raise ValueError(f"{name} has shape {scale.shape}, but needs one element")
-    return scale if slot == "amax" else in_float32(builder, name, scale)
+    return in_float32(builder, name, scale)
 
 
 def _broadcast(name: str, view: View, shape: Shape) -> View:

@@ -132,6 +132,8 @@ class Fitter:
         view, shape = factor.values, (getattr(self, rows), self.k)
         if factor.room[0] >= shape[0] and factor.room[1] >= shape[1]:
             view = view.corner((view.shape[0], *shape))
+        elif factor.has_spare_rows and shape == (round_up(view.shape[1], 4), view.shape[2]):
+            view = view._replace(shape=(1, *shape), strides=(0, shape[1], 1))
         if not (fault := self._fault(view, rows + "k", "k" if k_major else None)):
             return view
         keep_order = rows == "n" and not k_major and view.strides[1] == 1

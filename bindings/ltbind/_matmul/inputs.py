@@ -1,9 +1,10 @@
 """Quantises or casts a layer's input, once the route is known."""
 
 from ltbind._arrays.dtypes import F32, NARROW
+from ltbind._arrays.views import round_up
 from ltbind._matmul.epilogue import convert
 from ltbind._matmul.product import Product
-from ltbind._matmul.quantizer import NO_ERRANDS, Errands, add_quantizer, scale_order
+from ltbind._matmul.quantizer import NO_ERRANDS, Errands, add_quantizer
 from ltbind._matmul.scale_modes import STRIPS, TENSOR, VECTOR
 from ltbind._plan.builder import Builder
 
@@ -13,10 +14,9 @@ def converted(builder: Builder, p: Product, errands: Errands = NO_ERRANDS) -> Pr
     a, x = p.a._replace(becomes=None), p.a.values
     if p.dtype is x.dtype:
         return p._replace(a=a)
-    values = builder.scratch(p.dtype, x.shape)
     if p.dtype not in NARROW:
         builder.notes.append(f"x is cast to {p.dtype}.")
-        convert(builder, values, x)
+        convert(builder, values := builder.scratch(p.dtype, x.shape), x)
         return p._replace(a=a._replace(values=values))
     *batch, rows, k = x.shape
     mode = a.mode
@@ -24,8 +24,17 @@ def converted(builder: Builder, p: Product, errands: Errands = NO_ERRANDS) -> Pr
         # The library wants a like mode for both, and a calibrated scale repeats at no cost.
         mode = STRIPS if p.b.mode.k else VECTOR
     shape = (*batch, *mode.counts(rows, k))
-    own = (1, 1) if mode is TENSOR else shape
-    scale = builder.scratch(F32, own, scale_order(mode, len(own)))
+    if (
+        mode is STRIPS
+    ):  # the library takes its rows in fours, and its scales with the rows contiguous
+        count = x.size // k if k else 0
+        room = round_up(count, 4)
+        values = builder.scratch(p.dtype, (room, k)).narrow(0, 0, count).regroup(x.shape)
+        scale = builder.scratch(F32, (room, shape[-1]), (1, 0)).narrow(0, 0, count).regroup(shape)
+        a = a._replace(has_spare_rows=bool(k))
+    else:
+        values = builder.scratch(p.dtype, x.shape)
+        scale = builder.scratch(F32, (1, 1) if mode is TENSOR else shape)
     given = a.scale and a.scale.corner((1,) * len(shape) if mode is TENSOR else a.scale.shape)
     add_quantizer(builder, x, values, mode, scale, given, errands)
     return p._replace(a=a._replace(values=values, scale=scale.broadcast(shape), mode=mode))
@@ -36,7 +45,7 @@ def converted_for_library(builder: Builder, p: Product) -> Product:
     if p.a.becomes not in NARROW:
         return converted(builder, p)
     errands, scale = NO_ERRANDS, p.b.scale
-    if scale and scale.dtype is not F32:
+    if p.k and scale and scale.dtype is not F32:
         one = scale._replace(shape=scale.shape[-2:], strides=scale.strides[-2:])
         if one.is_dense():
             wide = builder.scratch(F32, one.shape)

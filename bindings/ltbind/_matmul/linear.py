@@ -23,6 +23,7 @@ from ltbind._matmul.options import Options
 from ltbind._matmul.product import Factor
 from ltbind._matmul.quantize import Quantization, narrow_dtype, plan_quantize
 from ltbind._matmul.scale_modes import TENSOR, ScaleMode, parse_mode
+from ltbind._matmul.scales import as_array
 from ltbind._matmul.sparse.compressed import CompressedWeight, unpack
 from ltbind._matmul.sparse.format import Format
 from ltbind._plan import elementwise
@@ -101,8 +102,6 @@ class Linear(Owned):
                 f"cuSPARSELt does not multiply {becomes} by a compressed {dtype} weight. "
                 "Drop input_dtype, so that x is quantised too."
             )
-        if weight_scale is None and of_weight is not TENSOR and not quantizes:
-            raise ValueError(f"weight_mode={of_weight!r} needs a weight_scale")
         if quantizes and (format_ or weight_scale is not None):
             option = "input_dtype" if weight_dtype is None else "weight_dtype"
             raise TypeError(
@@ -116,7 +115,8 @@ class Linear(Owned):
                 Operation(plan_quantize, request, ("weight",))
             ).keep_private([weight])
         self._weight = weight if format_ else _padded(weight, quantizes)
-        self.bias, self._weight_scale, self.input_scale = bias, weight_scale, input_scale
+        self.bias, self.input_scale = bias, input_scale
+        self._weight_scale = as_array(weight_scale)
         self._layer = _Layer(
             options._replace(dynamic=True), shape, format_, of_weight, becomes, of_input
         )
@@ -156,7 +156,16 @@ class Linear(Owned):
 
     @weight_scale.setter
     def weight_scale(self, scale: Any) -> None:
-        self._weight_scale = scale
+        self._weight_scale = as_array(scale)
+
+    @property
+    def input_scale(self) -> Any:
+        """The scale of `x` in calls that bring none."""
+        return self._input_scale
+
+    @input_scale.setter
+    def input_scale(self, scale: Any) -> None:
+        self._input_scale = as_array(scale)
 
     @dynamo.eager
     def explain(self, x: Any, *, input_scale: Any = None, residual: Any = None) -> str:
@@ -172,11 +181,11 @@ class Linear(Owned):
         if self.bias is not None:
             names += ("bias",)
             given.append(self.bias)
-        if self._weight_scale is self.input_scale is input_scale is residual is out is None:
+        if self._weight_scale is self._input_scale is input_scale is residual is out is None:
             return names, given
         for name, array in (
             ("weight_scale", self._weight_scale),
-            ("input_scale", self.input_scale if input_scale is None else input_scale),
+            ("input_scale", self._input_scale if input_scale is None else as_array(input_scale)),
             ("residual", residual),
             ("out", out),
         ):
@@ -201,10 +210,7 @@ def _types(dtype: DType, weight_dtype: Any, input_dtype: Any) -> tuple[DType | N
         narrow = narrow_dtype(weight_dtype, "weight_dtype")
         if dtype in NARROW and narrow is not dtype:
             raise TypeError(f"weight_dtype is {narrow}, but the weight is {dtype} already")
-        if of_input in NARROW and (of_input in FP8) != (narrow in FP8):
-            raise TypeError(
-                f"input_dtype is {of_input} but weight_dtype {narrow}: int8 and FP8 do not mix"
-            )
+        _check_kinds(of_input, narrow)
     if of_input is None or (of_input is dtype and not narrow):
         return narrow, narrow
     if of_input not in NARROW and not (narrow and of_input in _HALVES):
@@ -214,6 +220,11 @@ def _types(dtype: DType, weight_dtype: Any, input_dtype: Any) -> tuple[DType | N
             "bfloat16, with an 8-bit weight or weight_dtype."
         )
     return narrow or of_input, of_input
+
+
+def _check_kinds(of_input: DType | None, of_weight: DType) -> None:
+    if of_input in NARROW and (of_input in FP8) != (of_weight in FP8):
+        raise TypeError(f"input_dtype is {of_input} and the weight {of_weight}: these do not mix")
 
 
 def _padded(weight: Any, is_private: bool) -> Any:
@@ -236,6 +247,8 @@ def _plan_padded(builder: Builder, shape: Shape) -> None:
 
 def _weight(builder: Builder, layer: _Layer) -> Factor:
     weight, scale = builder.views["weight"], builder.views.get("weight_scale")
+    if not scale and layer.weight_mode is not TENSOR:
+        raise ValueError(f"weight_mode={layer.weight_mode!r} needs a weight_scale")
     if layer.format:
         return layer.format.factor("weight", weight, scale, layer.weight_mode, k_last=True)
     b = factor("weight", weight.corner(layer.shape), scale, layer.weight_mode, k_last=True)
@@ -268,6 +281,7 @@ def _plan(builder: Builder, layer: _Layer) -> None:
     if becomes:
         options = options._replace(out_dtype=options.out_dtype or builder.views.get("out", x).dtype)
     if becomes in NARROW:
+        _check_kinds(becomes, b.dtype)
         if options.batch_invariant and mode.rows != 1 and not scale:
             raise UnsupportedError(
                 f"batch_invariant=True is not possible: with input_mode={mode!r}, a "

@@ -27,6 +27,7 @@ class Factor(NamedTuple):
     room: tuple[int, int] = (0, 0)
     name: str = "a"
     becomes: DType | None = None
+    has_spare_rows: bool = False  # values and scale go on, unwritten, to a multiple of 4 rows
 
     @property
     def dtype(self) -> DType:

@@ -6,7 +6,7 @@ from ltbind._arrays import dtypes, dynamo
 from ltbind._arrays.dtypes import FLOATS, NARROW, DType, listed
 from ltbind._arrays.views import Shape, View
 from ltbind._matmul.describe import check_scale_dtype, fits
-from ltbind._matmul.quantizer import add_quantizer, scale_order
+from ltbind._matmul.quantizer import add_quantizer
 from ltbind._matmul.scale_modes import TENSOR, ScaleMode, parse_mode
 from ltbind._matmul.scales import as_array
 from ltbind._plan import arguments
@@ -80,8 +80,8 @@ def plan_quantize(builder: Builder, request: Quantization) -> None:
     if given:
         scale = _checked(given, shape, mode, builder.views[name])
     else:
-        own = tuple(order[i] for i in scale_order(mode, rank)) if mode.k else None
-        scale = builder.result(mode.dtype, shape, own)
+        own = (axis, *order[:-1]) if mode.rows == 1 else order  # as the library reads them
+        scale = builder.result(mode.dtype, shape, own if mode.k else None)
     scale = scale.regroup(full).permute(order)
     add_quantizer(builder, x, values, mode, *((None, scale) if given else (scale, None)))
 

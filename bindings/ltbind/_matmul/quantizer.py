@@ -4,7 +4,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ltbind._arrays.dtypes import BF16, F16, F32, F64, I32
-from ltbind._arrays.views import Shape, View, alignment_of, round_up
+from ltbind._arrays.views import Shape, View, alignment_of, ceil_div, round_up
 from ltbind._kernels.launch import Defines, Kernel, fixed
 from ltbind._library.errors import UnsupportedError
 from ltbind._matmul.scale_modes import TENSOR, ScaleMode
@@ -26,7 +26,7 @@ _SMALL = 1 << 18  # elements, up to which a launch costs more than reading x aga
 class Errands(NamedTuple):
     """What the quantiser of a layer's input does on the side, for the product that follows."""
 
-    lets_next_start: bool = False  # only for our kernels, which are known to wait before they read
+    lets_next_start: bool = False  # the few-row kernel gains from that, and the library's do not
     narrow_scales: View | None = None  # dense, and to be converted into `wide_scales`
     wide_scales: View | None = None
 
@@ -43,11 +43,6 @@ class Errands(NamedTuple):
 
 
 NO_ERRANDS = Errands()
-
-
-def scale_order(mode: ScaleMode, rank: int) -> Shape:
-    """For scales `[..., rows, k]`. The library reads those of 1x128 with the rows contiguous."""
-    return (rank - 1, *range(rank - 1)) if mode.rows == 1 else tuple(range(rank))
 
 
 def add_quantizer(
@@ -124,7 +119,7 @@ def _has_whole_runs(x: View, axis: int) -> bool:
 
 def _tiles(x: View, height: int, width: int) -> dict[str, int]:
     batch, rows, columns = x.shape
-    down, across = -(-rows // height), -(-columns // width)
+    down, across = ceil_div(rows, height), ceil_div(columns, width)
     if (tiles := batch * down * across) >= 1 << 31:
         raise UnsupportedError(
             f"quantize takes fewer than 2^31 scales and rows, and x has {tiles}. Split it."
@@ -142,14 +137,14 @@ def _straight(builder: Builder, x: View, mode: ScaleMode, given: bool) -> _Tilin
     elif not mode.k and (given or mode is TENSOR or width > _MOST_THREADS * most_held * _RUN):
         width = min(width, _SHARED_TILE)
     constants = _tiles(x, height, width)
-    across = -(-width // _RUN)
+    across = ceil_div(width, _RUN)
     runs, device = across * height, builder.device
     # While the GPU has threads to spare, each takes less.
     waves = constants["tiles"] * runs // (device.sm_count * _MOST_THREADS)
     most_useful = most_held if runs > _MOST_THREADS else min(_USUAL_HELD, most_held)
-    wanted = max(min(waves, most_useful, runs), -(-runs // _MOST_THREADS))
+    wanted = max(min(waves, most_useful, runs), ceil_div(runs, _MOST_THREADS))
     held = 1 << (wanted - 1).bit_length()
-    team = -(-runs // held)
+    team = ceil_div(runs, held)
     team = round_up(team, 32) if team > 32 else 1 << (team - 1).bit_length()
     threads = team if team > 32 else _THREADS
     defines: Defines = {
@@ -164,7 +159,7 @@ def _straight(builder: Builder, x: View, mode: ScaleMode, given: bool) -> _Tilin
         if x.shape[0] == 1 and constants["tiles_down"] < _ENDLESS:
             known |= {"tiles_down": _ENDLESS, "x_stride[0]": 0}
         defines |= fixed(known)
-    blocks = -(-constants["tiles"] * team // threads)
+    blocks = ceil_div(constants["tiles"] * team, threads)
     return _Tiling("quantize", defines, blocks, threads, constants)
 
 
@@ -175,5 +170,5 @@ def _turned(x: View, mode: ScaleMode) -> _Tiling | None:
     if not (takes and x.size > _SMALL and _has_whole_runs(x, 1) and not columns % 16):
         return None
     constants = _tiles(x, max(mode.rows, 1), _TURNED_SIDE)
-    blocks = batch * -(-rows // _TURNED_SIDE) * constants["tiles_across"]
+    blocks = batch * ceil_div(rows, _TURNED_SIDE) * constants["tiles_across"]
     return _Tiling("quantize_turned", {}, blocks, _TURNED_SIDE, constants)

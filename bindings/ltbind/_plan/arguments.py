@@ -25,11 +25,12 @@ def choice(name: str, value: object, choices: Sequence[str]) -> str:
 
 
 def activation(value: object, choices: Sequence[str] = LIBRARY_ACTIVATIONS) -> str | None:
-    """Only swapped letters get a suggestion: quick_gelu, elu and glu are other functions."""
-    if isinstance(value, str) and sorted(value.strip().lower()) not in map(sorted, choices):
+    """Only slips of the pen get a suggestion: quick_gelu, elu and glu are other functions."""
+    word = value.strip().lower().replace("-", "_") if isinstance(value, str) else None
+    if word is not None and sorted(word) not in map(sorted, choices):
         raise ValueError(
             f"activation must be one of {', '.join(map(repr, choices))}, not {value!r}. "
-            "Apply any other function to the result."
+            "Swish is 'silu', and 'gelu' the tanh form. Apply any other function to the result."
         )
     return None if value is None else choice("activation", value, choices)
 

@@ -1,5 +1,5 @@
 // Quantises x[batch, rows, columns] in tiles, each of which lies under one scale and is read once,
-// into registers. quantize.py chooses the tiles. X_FORMAT and VALUE_CODE are the types.
+// into registers. quantizer.py chooses the tiles. X_FORMAT and VALUE_CODE are the types.
 #include "numbers.cuh"
 #include "quantize.cuh"
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ltbind._arrays.dtypes import F32, I8, NARROW
-from ltbind._arrays.views import View, dense_strides, round_up
+from ltbind._arrays.views import View, ceil_div, dense_strides, round_up
 from ltbind._device.context import Device
 from ltbind._kernels.launch import Defines, Kernel, activation_number
 from ltbind._kernels.parameters import parameters_of
@@ -36,9 +36,9 @@ class Tiling(NamedTuple):
 
 def tiling(device: Device, p: Product) -> Tiling:
     """More than two stages only make the loads of x wait."""
-    rows = min(round_up(p.m, 8), 32) if p.m > 4 else p.m
-    tiles = p.batch * -(-p.m // rows) * -(-p.n // 16)
-    each = -(-tiles // device.sm_count)
+    rows = min(round_up(p.m, 8), 32) if p.m > 4 else 1 << (p.m - 1).bit_length()
+    tiles = p.batch * ceil_div(p.m, rows) * ceil_div(p.n, 16)
+    each = ceil_div(tiles, device.sm_count)
     # Pairs of tiles share their loads of x, but may leave a quarter of the GPU idle, or half.
     if each == 1 or (each == 3 and not (p.has_blocks and rows > 8)):
         t = Tiling(1, rows, 8 if rows <= 8 or each == 1 else 4, 2, each)
@@ -107,13 +107,13 @@ def add_few_rows(builder: Builder, p: Product) -> None:
     threads, rows, pairs = 32 * t.warps, t.rows, 8 * t.tiles
     if p.a.becomes:
         runs = p.m * round_up(p.k, _SPAN) // _RUN
-        defines |= {"X_FORMAT": FORMATS[p.a.values.dtype], "HELD": -(-runs // threads)}
+        defines |= {"X_FORMAT": FORMATS[p.a.values.dtype], "HELD": ceil_div(runs, threads)}
         if not p.a.scale:  # where the kernel collects the largest magnitudes
             strides["scale_x"] = View(
                 F32, counts := (1, *p.a.mode.counts(p.m, p.k)), dense_strides(counts)
             ).steps
     order = sorted(arrays, key=lambda x: parameters_of(_FILE, "few_rows").enumerators[x.upper()])
-    row_blocks, column_blocks = -(-p.m // rows), -(-p.n // (2 * pairs))
+    row_blocks, column_blocks = ceil_div(p.m, rows), ceil_div(p.n, 2 * pairs)
     constants = {
         "stride": [strides[name] for name in order],
         "code": [codes[name] for name in order],
@@ -132,9 +132,8 @@ def add_few_rows(builder: Builder, p: Product) -> None:
     if epilogue.amax:
         elementwise.fill(builder, epilogue.amax)
     kernel = Kernel(builder.device, _FILE, "few_rows", defines, _shared_bytes(p, t), early=True)
-    blocks = -(
-        -jobs // -(-jobs // (t.resident * builder.device.sm_count))
-    )  # so that all have as many
+    turns = ceil_div(jobs, t.resident * builder.device.sm_count)
+    blocks = ceil_div(jobs, turns)  # so that all have as many
     builder.add(kernel.step(blocks, threads, arrays | epilogue.singles, constants, _set_scalars))
 
 

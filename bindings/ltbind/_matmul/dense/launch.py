@@ -96,7 +96,7 @@ class BandLaunch(Launch):
         self._resized = [lt.ffi.cast("cublasLtMatrixLayout_t", int(x)) for x in (a, d)]
         self._rows, self._lock, self._usual = p.m, threading.Lock(), self.step
         self._cell, self._set = lt.ffi.new("uint64_t *"), lt.raw.cublasLtMatrixLayoutSetAttribute
-        self._rows_slot = arrays.d.slot + 1
+        self._rows_slot = arrays.d.slot + 1  # bands.py puts the row count after the addresses
 
     def band_step(self, at: list[int], stream: int, scalars: Scalars, rows: int = 0) -> None:
         rows = rows or at[self._rows_slot]

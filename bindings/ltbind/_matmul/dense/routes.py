@@ -87,9 +87,9 @@ def _against_few_rows(p: Product, on: Platform, widens: bool) -> str | None:
         "the few-row kernel needs compute capability 8.0": on.capability < (8, 0),
         "the few-row kernel computes in float32": wide or overflows,
         "the few-row kernel lacks this scale mode": not all(x.suits_kernels for x in p.modes),
-        "it is as fast with tensor scales": is_one_call and not widens,
+        "tensor scales make it as fast as any": is_one_call and not widens,
         "the weight is small": not p.k or (p.n * p.k <= _SMALL_WEIGHT and not widens),
-        "it can split so long a k": p.k > max(_LONG_K, _LONG_K * p.n // 512) and not widens,
+        "k is long for so few columns": p.k > max(_LONG_K, _LONG_K * p.n // 512) and not widens,
     }
     return next((why for why, holds in reasons.items() if holds), None)
 

@@ -46,6 +46,8 @@ def _lay_out(builder: Builder, fit: Fitter, factor: Factor, mode: ScaleMode, row
         shape = (1, row_blocks, round_up(k_blocks, 4))
         return fit.dense(name, scale, shape, 16, F32.one)
     if scale and factor.mode == mode:  # the rows are contiguous
+        if factor.has_spare_rows and rows == round_up(scale.shape[1], 4):
+            return scale._replace(shape=(1, k_blocks, rows), strides=(0, rows, 1))
         return fit.dense(name, scale.mT, (1, k_blocks, rows), 16, F32.one)
     builder.extra(
         f"spread {name}",

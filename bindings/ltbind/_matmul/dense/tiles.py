@@ -5,9 +5,11 @@ only costs time. The model fits 1,100 timings of five row counts on four weights
 """
 
 from collections.abc import Iterator
+from itertools import product
 
 from ltbind import lt
 from ltbind._arrays.dtypes import I8
+from ltbind._arrays.views import ceil_div
 from ltbind._device.context import Device
 from ltbind._library.type_rules import HOPPER
 from ltbind._matmul.dense.algorithm import Algorithm, sizes_of, split_into
@@ -34,7 +36,7 @@ def better_configs(p: Problem, default: Algorithm, device: Device) -> Iterator[C
 
 
 def _waves(p: Problem, device: Device, height: int, width: int, splits: int = 1) -> int:
-    return -(-(-(-p.n // height) * -(-p.m // width) * splits) // device.sm_count)
+    return ceil_div(ceil_div(p.n, height) * ceil_div(p.m, width) * splits, device.sm_count)
 
 
 def _tile(height: int, width: int) -> Config:
@@ -46,16 +48,15 @@ def _for_scales(p: Problem, default: Algorithm, device: Device) -> Iterator[Conf
     has_blocks = bool(p.modes[0].k)
 
     def cost(height: int, width: int, splits: int) -> float:
-        stages = _waves(p, device, height, width, splits) * -(-p.k // splits // _STAGE)
+        stages = _waves(p, device, height, width, splits) * ceil_div(p.k, splits * _STAGE)
         rows = max(height + width, 176 * has_blocks)  # block scales take time at each stage
         adding = _SPLIT_COST + _ELEMENT_COST * splits * p.m * p.n if splits > 1 else 0
         return stages * rows + adding - height / 256  # of two alike, the taller
 
     # A narrower tile would have the weight loaded again, for little gain.
     widths = [w for w in (8, 16, 32, 64, 128) if w >= (64 if has_blocks else min(p.m, 64))]
-    options = [
-        (h, w, s) for h in (64, 128) for w in widths for s in (1, 2, 4)[: 1 + 2 * has_blocks]
-    ]
+    counts = (1, 2, 4) if has_blocks else (1,)
+    options = [*product((64, 128), widths, counts)]
     options = [x for x in options if x[2] == 1 or _waves(p, device, *x) == 1]
     usual = sizes_of(lt.MatmulTile, default.get("tile_id")) or (128, 128)
     to_beat = cost(usual[0], usual[1], max(default.get("splitk_num"), 1))

@@ -1,7 +1,7 @@
 """Operands in a wider type, where cuBLASLt cannot multiply or scale them as they are."""
 
 from ltbind._arrays.dtypes import BF16, F16, F32, F64, FP8, DType
-from ltbind._arrays.views import Shape, round_up
+from ltbind._arrays.views import Shape, ceil_div, round_up
 from ltbind._kernels.launch import Defines, Kernel
 from ltbind._kernels.parameters import parameters_of
 from ltbind._library.type_rules import FP8_CAPABILITY
@@ -34,7 +34,7 @@ def widen(builder: Builder, p: Product, why: str, cure: str) -> Product:
 
 def _may_round(p: Product, capability: tuple[int, int]) -> bool:
     """Whether to round each value times its scale to bfloat16, which the tensor cores take."""
-    gains = p.has_blocks or (p.dtype in FP8 and capability < FP8_CAPABILITY)
+    gains = p.has_blocks or (p.dtype in FP8 and capability < FP8_CAPABILITY and p.d.dtype is BF16)
     narrow = p.dtype.size == 1 and p.d.dtype.size <= 2
     large = p.batch * p.m * p.n * p.k >= _WORTH_ROUNDING
     suits = capability >= (8, 0) and all(mode.suits_kernels for mode in p.modes)
@@ -43,14 +43,15 @@ def _may_round(p: Product, capability: tuple[int, int]) -> bool:
 
 def _dequantized(builder: Builder, p: Product, which: str, dtype: DType) -> Factor:
     factor, fit = p.a if which == "a" else p.b, Fitter(builder, p, _NEEDS)
-    values, scale = fit.a() if which == "a" else fit.b(), factor.scale
+    values = fit.a() if which == "a" else fit.b()
+    scale = factor.scale if p.k else None  # an empty operand is padded, and has no block's scale
     batch = values.shape[0] if values.steps[0] or (scale and scale.steps[0]) else 1
     _, rows, k = values.shape
     target = builder.scratch(dtype, (batch, round_up(rows, 8), k))
     if target.shape[1] > rows:  # room that spares the library's route another copy
         elementwise.fill(builder, target.narrow(1, rows, target.shape[1] - rows))
     sizes = parameters_of(_FILE, "dequantize").enumerators
-    stretches = -(-k // sizes["STRETCH"])
+    stretches = ceil_div(k, sizes["STRETCH"])
     warps = batch * rows * stretches
     defines: Defines = {
         "VALUE_CODE": values.dtype.code,
@@ -70,7 +71,7 @@ def _dequantized(builder: Builder, p: Product, which: str, dtype: DType) -> Fact
     kernel = Kernel(builder.device, _FILE, "dequantize", defines, early=True)
     arrays = {"values": values, "scales": scale, "target": target}
     builder.add(
-        kernel.step(-(-warps * 32 // sizes["THREADS"]), sizes["THREADS"], arrays, constants)
+        kernel.step(ceil_div(warps * 32, sizes["THREADS"]), sizes["THREADS"], arrays, constants)
     )
     wide = target.broadcast((p.batch, *target.shape[1:])).corner(factor.values.shape)
     return Factor(wide, room=(target.shape[1], k), name=factor.name)
@@ -82,7 +83,7 @@ def _widened(builder: Builder, factor: Factor, dtype: DType) -> Factor:
     if not factor.mode.k:
         wide = builder.scratch(dtype, values.shape)
         convert(builder, wide, values)
-        return factor._replace(values=wide, room=(0, 0))
+        return factor._replace(values=wide, room=(0, 0), has_spare_rows=False)
     assert scale
     # Padded to whole blocks, each block is two more axes, along which the scale is broadcast.
     (batch, row_blocks, k_blocks), height, width = scale.shape, factor.mode.rows, factor.mode.k
