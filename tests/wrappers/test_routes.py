@@ -186,6 +186,31 @@ def test_an_empty_sum_is_zero_whatever_the_scale(gpu, input_dtype, mode, shape):
     assert gpu.get(layer(x)).tolist() == [[0] * 32]
 
 
+@pytest.mark.parametrize("mode", ["tensor", "vector", "128x128"])
+def test_a_wide_weight_is_dequantised_in_pieces(gpu, random, monkeypatch, mode):
+    monkeypatch.setattr("ltbind._matmul.dense.routes._PIECE", 1)
+    w, x, bias = (
+        draw(random, (8323, 48), I8),
+        draw(random, (70, 48), BF16),
+        draw(random, 8323, BF16),
+    )
+    scale, residual = (
+        2 ** np.rint(np.log2(draw_scale(random, 8323, 48, mode))),
+        draw(random, (70, 8323), BF16),
+    )
+    layer = ltbind.Linear(
+        gpu.put(w),
+        gpu.put(bias),
+        weight_scale=gpu.put(scale),
+        weight_mode=mode,
+        input_dtype="bf16",
+        activation="relu",
+    )
+    expected = product(x, dequantized(w, scale, mode).T, bias=bias, activation="relu") + residual
+    assert_close(gpu.get(layer(gpu.put(x), out := gpu.put(residual), residual=out)), expected)
+    assert "4096 rows at a time" in layer.explain(gpu.put(x))
+
+
 def test_before_ada_a_float16_result_keeps_its_exact_operands(gpu, random):
     x, w, scales, expected = scaled_operands(gpu, random, 512, 512, 512)
     with as_gpu((8, 0)):

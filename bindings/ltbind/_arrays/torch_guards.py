@@ -33,7 +33,7 @@ def matcher(tensors: Sequence[Any], any_rows: bool = False) -> Matcher | None:
         sentinel = _samples()[1]
         guard = partial(_guard(sentinel, *tensors, free=free), sentinel)
 
-    if any_rows:
+    if free is not None and free.ndim > 2:  # no guard can tell that of its strides
         guard = partial(_with_contiguous_first, guard)
     matches = MethodType(_matches, guard)  # a tenth of a closure's size, and as quick
     return matches if matches(tensors) else None  # a guard refuses one tensor twice
@@ -70,7 +70,7 @@ def _guard(*tensors: Any, free: Any = None) -> Callable[..., bool]:
         sizes = [
             [*[None] * (x.ndim - 1), x.shape[-1]] if x is free else [*x.shape] for x in tensors
         ]
-        strides = [[None] * x.ndim if x is free else [*x.stride()] for x in tensors]
+        strides = [[None] * x.ndim if x is free and x.ndim > 2 else [*x.stride()] for x in tensors]
     check: Callable[..., bool] = guards.TensorGuards(
         *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     ).check

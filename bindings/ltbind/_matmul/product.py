@@ -4,7 +4,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ltbind._arrays.dtypes import NARROW, DType
-from ltbind._arrays.views import View
+from ltbind._arrays.views import View, ceil_div
 from ltbind._matmul.epilogue import Epilogue, finish
 from ltbind._matmul.options import Options
 from ltbind._matmul.scale_modes import TENSOR, Modes, ScaleMode
@@ -101,6 +101,17 @@ class Product(NamedTuple):
     def changed(self, **terms: Any) -> "Product":
         """With these parts of the epilogue replaced."""
         return self._replace(epilogue=self.epilogue._replace(**terms))
+
+    def columns(self, start: int, count: int) -> "Product":
+        """The product of some rows of b. `start` is that of a block of its scales."""
+        b, height = self.b, self.b.mode.rows
+        scale = b.scale
+        if scale and height:
+            scale = scale.narrow(-2, start // height, ceil_div(count, height))
+        room = (b.room[0] - start if start + count == self.n else count, b.room[1])
+        b = b._replace(values=b.values.narrow(-2, start, count), scale=scale, room=room)
+        terms = {name: view.narrow(-1, start, count) for name, view in self.terms.items()}
+        return self._replace(b=b, d=self.d.narrow(-1, start, count)).changed(**terms)
 
     def transposed(self) -> "Product":
         terms = {name: view.mT for name, view in self.terms.items()}

@@ -1,6 +1,6 @@
 """Planning: an operator describes its work on views, as a list of steps."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from math import prod
 from typing import Any
@@ -99,6 +99,17 @@ class Builder:
         """Plan what was left for afterwards."""
         while self.last_steps:
             self.last_steps.pop()()
+
+    def in_turn(self, plans: Iterable[Callable[[], None]]) -> None:
+        """Plan parts that each end before the next begins, and so can share their scratch."""
+        start = most = self.scratch_size
+        later, self.last_steps = self.last_steps, []
+        for plan in plans:
+            self.scratch_size = start
+            plan()
+            self.conclude()
+            most = max(most, self.scratch_size)
+        self.scratch_size, self.last_steps = most, later
 
     @contextmanager
     def only_if(

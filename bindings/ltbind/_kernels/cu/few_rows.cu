@@ -26,6 +26,7 @@ EXPORTED struct Parameters {
     const float *scale_c, *scale_d;
     u32* amax;
     i64 stride[ARRAYS][3];  // those of the scales are by block
+    i64 scale_bytes[2];  // of w and of x: how far each reaches
     int code[ARRAYS];
     int m, n, k, x_shift, w_shift;  // a scale's block has 2^shift rows
     int row_blocks, column_blocks, jobs, activation, prefetch_bytes;
@@ -250,8 +251,13 @@ struct Fetcher {
         const auto copy_scale = [&](int i, const void* array, int code, Array which) {
             if (code == NONE) return;
             const u8* from = address_of(array, code, scale[i] + span * p.stride[which][2]);
-            const int start = stage.scales[i][lane].y = code == F32 ? 0 : (u64)from % 4;
-            start_copy<4>(&stage.scales[i][lane], from - start, address_of(from, code, 1) - from + start);
+            uint2& to = stage.scales[i][lane];
+            const int start = to.y = code == F32 ? 0 : (u64)from % 4;
+            if (code == F32 || from - start + 4 <= (const u8*)array + p.scale_bytes[i]) {
+                start_copy<4>(&to, from - start, 4);
+            } else {  // the word would reach past the array
+                to.x = code == E8M0 ? *from : *(const u16*)from, to.y = 0;
+            }
         };
         copy_scale(0, p.scale_w, SCALE_W_CODE, SCALE_W);
 #ifndef X_FORMAT

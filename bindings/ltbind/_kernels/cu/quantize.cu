@@ -3,6 +3,9 @@
 #include "numbers.cuh"
 #include "quantize.cuh"
 
+#ifndef KEEP
+#define KEEP 0
+#endif
 typedef Held<X_FORMAT> HeldRun;
 typedef X_FORMAT::Stored Stored;
 
@@ -72,6 +75,18 @@ DEVICE void begin(const Parameters& p) {
     }
 }
 
+// Where x is read for the last time, it leaves the cache to the values, which are read next.
+DEVICE HeldRun load_run(const Stored* first) {
+    if (PHASE == MEASURE || PHASE == WHOLE || KEEP) return *(const HeldRun*)first;
+    HeldRun run;
+    UNROLL for (int i = 0; i < sizeof(run) / 16; ++i) {
+        u32(&word)[4] = run.part[i].word;
+        asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"((const uint4*)first + i));
+    }
+    return run;
+}
+
 #ifdef HELD
 // Each thread holds HELD runs. With WIDE they are whole, contiguous and aligned. A tile of several
 // rows is ACROSS runs wide; 0 says that it has one row.
@@ -96,7 +111,7 @@ DEVICE void load(const Parameters& p, Tile tile, u32 member, bool exists, HeldRu
     for_runs(p, tile, member, [&](int i, int count, const Stored* first, u8*) {
         held[i] = {};
         if (WIDE) {
-            if (exists && count > 0) held[i] = *(const HeldRun*)first;
+            if (exists && count > 0) held[i] = load_run(first);
         } else {
             UNROLL for (int j = 0; j < RUN; ++j) {
                 if (exists && j < count) ((Stored*)&held[i])[j] = first[j * p.x_stride[2]];
@@ -172,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(128) quantize_turned(const Paramete
     begin(p);
 
     HeldRun held[SPAN] = {};
-    UNROLL for (int j = 0; j < SPAN; ++j) if (exists) held[j] = *(const HeldRun*)(first + j * p.x_stride[2]);
+    UNROLL for (int j = 0; j < SPAN; ++j) if (exists) held[j] = load_run(first + j * p.x_stride[2]);
     float x[SPAN];
     const auto read_row = [&](int i) { UNROLL for (int j = 0; j < SPAN; ++j) x[j] = held[j][i]; };
 

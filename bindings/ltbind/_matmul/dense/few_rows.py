@@ -117,6 +117,7 @@ def add_few_rows(builder: Builder, p: Product) -> None:
     constants = {
         "stride": [strides[name] for name in order],
         "code": [codes[name] for name in order],
+        "scale_bytes": [x.scale.span[1] if x.scale else 0 for x in (p.b, p.a)],
         "m": p.m,
         "n": p.n,
         "k": fit.k,

@@ -139,12 +139,11 @@ def add_gemm(
             if a is not chosen and a.workspace <= chosen.workspace
         ]
         workspace = builder.workspace(chosen.workspace)
+        descriptors = Descriptors(device, problem) if for_band else gemm.descriptors
+        step: Step = Launch(descriptors, part, [chosen, *spare], workspace, applies).step
         if for_band:
-            launch = BandLaunch(gemm.descriptors, part, [chosen, *spare], workspace)
+            launch = BandLaunch(descriptors, part, [chosen, *spare], workspace)
             builder.band = (chosen.algo.to_bytes(), chosen.workspace), launch.band_step
-            step: Step = partial(launch.band_step, rows=problem.m)
-        else:
-            step = Launch(gemm.descriptors, part, [chosen, *spare], workspace, applies).step
         avoided = [*gemm.algorithms.avoided]
         if _meets_zero_alpha(gemm, [chosen, *spare]):
             step = gemm.with_zero_alpha_apart(step, part, applies)

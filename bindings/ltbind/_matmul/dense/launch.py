@@ -1,8 +1,6 @@
 """The step that calls `cublasLtMatmul`."""
 
-import threading
-from collections.abc import Sequence
-from copy import copy
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,12 +8,9 @@ from ltbind import lt
 from ltbind._arrays.views import View
 from ltbind._generated.cublaslt_api import _calls as calls
 from ltbind._matmul.dense.algorithm import Algorithm
-from ltbind._matmul.dense.native import Descriptors, new_layout
+from ltbind._matmul.dense.native import Descriptors, RowLayouts, new_layout
 from ltbind._matmul.dense.problem import POINTERS, Arrays
-from ltbind._plan.builder import Step
 from ltbind._plan.scalars import BOTH, UNIT, Applies, Scalars, in_c
-
-_COLUMNS = int(lt.MatrixLayoutAttribute.COLS)  # the library's columns are our rows
 
 
 class Launch:
@@ -50,12 +45,16 @@ class Launch:
         self._matmul = family.matmul
 
     @property
-    def step(self) -> Step:
+    def step(self) -> Callable[..., None]:
         return self._write_pointers_and_launch if self._pointers else self._launch
 
-    def _launch(self, at: list[int], stream: int, scalars: Scalars) -> None:
+    def _launch(
+        self, at: list[int], stream: int, scalars: Scalars, rows: RowLayouts | None = None
+    ) -> None:
         a, a_at, b, b_at, c, c_at, d, d_at, w, w_at = self._places
         handle, desc, layout_b, layout_a, layout_c, layout_d, has_c, size = self._fixed
+        if rows:
+            layout_a, layout_c, layout_d = rows[0], rows[1], rows[1]
         numbers = self._unit if scalars is UNIT else in_c(scalars, self._dtype, self._applies)
         alpha, beta, _memory = numbers
         choices = self._choices
@@ -68,9 +67,11 @@ class Launch:
             if status != lt.Status.NOT_SUPPORTED or len(choices) == 1:
                 return calls.check("cublasLtMatmul", status, arguments)
             self._choices = choices[1:]
-            self._launch(at, stream, scalars)
+            self._launch(at, stream, scalars, rows)
 
-    def _write_pointers_and_launch(self, at: list[int], stream: int, scalars: Scalars) -> None:
+    def _write_pointers_and_launch(
+        self, at: list[int], stream: int, scalars: Scalars, rows: RowLayouts | None = None
+    ) -> None:
         family = self._family
         held, cell = family.held, family.cell
         with family.lock:
@@ -80,34 +81,30 @@ class Launch:
                     if status := family.write(attribute, cell, 8):
                         calls.check("cublasLtMatmulDescSetAttribute", status)
                     held[name] = address
-            self._launch(at, stream, scalars)
+            self._launch(at, stream, scalars, rows)
 
 
 class BandLaunch(Launch):
-    """For any row count of a band. It has layouts of its own, and rewrites their sizes."""
+    """For any row count that its algorithm takes. Each count gets layouts of its own."""
 
     def __init__(
-        self, most: Descriptors, arrays: Arrays, choices: Sequence[Algorithm], workspace: View
+        self, like: Descriptors, arrays: Arrays, choices: Sequence[Algorithm], workspace: View
     ) -> None:
-        p, own = most.problem, copy(most)
-        a, d = (new_layout(most.device, x, p.m, size, 1) for x, size in ((p.a, p.k), (p.d, p.n)))
-        own.layouts = most.layouts[0], a, d, d
-        super().__init__(own, arrays, choices, workspace)
-        self._resized = [lt.ffi.cast("cublasLtMatrixLayout_t", int(x)) for x in (a, d)]
-        self._rows, self._lock, self._usual = p.m, threading.Lock(), self.step
-        self._cell, self._set = lt.ffi.new("uint64_t *"), lt.raw.cublasLtMatrixLayoutSetAttribute
+        super().__init__(like, arrays, choices, workspace)
+        self._like, self._usual, self._by_rows = like, self.step, like.family.by_rows
         self._rows_slot = arrays.d.slot + 1  # bands.py puts the row count after the addresses
+        _, a, _, d = like.layouts
+        self._by_rows.add(like.problem.m, (int(a), int(d), a, d))
 
-    def band_step(self, at: list[int], stream: int, scalars: Scalars, rows: int = 0) -> None:
-        rows = rows or at[self._rows_slot]
-        with self._lock:
-            if rows != self._rows:
-                self._rows, self._cell[0] = 0, rows  # an interrupt may come before the end
-                for layout in self._resized:
-                    if status := self._set(layout, _COLUMNS, self._cell, 8):
-                        calls.check("cublasLtMatrixLayoutSetAttribute", status)
-                self._rows = rows
-            self._usual(at, stream, scalars)
+    def band_step(self, at: list[int], stream: int, scalars: Scalars) -> None:
+        self._usual(
+            at, stream, scalars, self._by_rows.get(rows := at[self._rows_slot]) or self._add(rows)
+        )
+
+    def _add(self, rows: int) -> RowLayouts:
+        p, device = self._like.problem, self._like.device
+        a, d = new_layout(device, p.a, rows, p.k, 1), new_layout(device, p.d, rows, p.n, 1)
+        return self._by_rows.add(rows, (int(a), int(d), a, d))
 
 
 @lru_cache(maxsize=256)

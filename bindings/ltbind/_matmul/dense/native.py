@@ -7,6 +7,7 @@ from typing import Any
 
 from ltbind import lt
 from ltbind._arrays.dtypes import C64, C128, F32, F64, I8
+from ltbind._device.cache import BoundedDict
 from ltbind._device.context import Device
 from ltbind._generated.cublaslt_api import _calls as calls
 from ltbind._library import faults
@@ -17,6 +18,11 @@ from ltbind._plan import caches
 from ltbind.descriptors import Handle, MatmulDesc, MatrixLayout
 
 SHARED: caches.Cache[Hashable, Any] = caches.SHARED
+_ROW_COUNTS = 8192  # that a family keeps layouts for
+
+RowLayouts = tuple[
+    int, int, MatrixLayout, MatrixLayout
+]  # of a and d: the handles, and their owners
 
 
 def handle_of(device: Device) -> Handle:
@@ -76,6 +82,7 @@ class Family:
         self.desc = new_desc()
         self.launch_desc = new_desc() if p.pointers else self.desc
         self.held = {name: 0 for name, _ in p.pointers}  # what they wrote last; 0: unknown
+        self.by_rows: BoundedDict[int, RowLayouts] = BoundedDict(_ROW_COUNTS)  # for bands
         self.lock = threading.Lock()  # cffi releases the GIL between that and the launch
         self.cell, self.matmul = lt.ffi.new("uintptr_t *"), calls.by_address("cublasLtMatmul")
         written = lt.ffi.cast("cublasLtMatmulDesc_t", int(self.launch_desc))

@@ -1,6 +1,7 @@
 """Chooses how a product with an 8-bit weight runs: by measured rules, or by a race."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from ltbind import lt
@@ -19,6 +20,7 @@ from ltbind._tuning import tuner
 
 _SMALL_WEIGHT = 1 << 16  # elements; up to here, launches take all the time on any route
 _LONG_K = 8192  # for up to 512 columns, which keep few of the kernel's blocks busy
+_PIECE = 1 << 24  # elements of a weight, which fill Hopper's cache in 16 bits
 _MOST_RACED = 128  # rows; the few-row kernel never wins beyond
 
 
@@ -29,7 +31,16 @@ class Route(NamedTuple):
 
 
 def _by_library(builder: Builder, p: Product) -> None:
-    lower(builder, inputs.converted_for_library(builder, p))
+    p = inputs.converted_for_library(builder, p)
+    width = max(_PIECE // max(p.k, 1) // 4096, 1) * 4096
+    if not p.is_weight_only or p.epilogue.is_gated or p.n <= 2 * width:
+        return lower(builder, p)
+    # A piece of the dequantised weight stays in the cache, and the next one takes its memory.
+    builder.notes.append(f"The weight is dequantised {width} rows at a time.")
+    builder.in_turn(
+        partial(lower, builder, p.columns(start, min(width, p.n - start)))
+        for start in range(0, p.n, width)
+    )
 
 
 def _by_few_rows(builder: Builder, p: Product) -> None:

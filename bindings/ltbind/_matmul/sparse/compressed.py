@@ -1,6 +1,6 @@
 """A compressed weight as users hold it."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from ltbind import _arrays, splt
@@ -109,8 +109,8 @@ def _plan_to_dense(builder: Builder, format_: Format) -> None:
     )
     options = Options(tf32=dtype is F32, tune=False)
     identity = builder.scratch(dtype, (min(k, _COLUMNS_AT_ONCE), k))
-    start_of_temporaries = most = builder.scratch_size
-    for start in range(0, k, _COLUMNS_AT_ONCE):
+
+    def read_out(start: int) -> None:
         count = min(_COLUMNS_AT_ONCE, k - start)
         elementwise.fill(builder, identity)
         diagonal = identity.narrow(1, start, count)._replace(shape=(count,), strides=(k + 1,))
@@ -118,6 +118,5 @@ def _plan_to_dense(builder: Builder, format_: Format) -> None:
         rows = Factor(identity.narrow(0, 0, count).broadcast((*batch, count, k)))
         part = columns.narrow(-2, start, count)
         lower(builder, Product(rows, weight, part, NO_EPILOGUE, options))
-        builder.conclude()
-        most, builder.scratch_size = max(most, builder.scratch_size), start_of_temporaries
-    builder.scratch_size = most
+
+    builder.in_turn(partial(read_out, start) for start in range(0, k, _COLUMNS_AT_ONCE))
