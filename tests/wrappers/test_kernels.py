@@ -14,6 +14,7 @@ from ltbind._device.backend import Backend
 from ltbind._generated import nvrtc_api as nvrtc
 from ltbind._kernels import compiler
 from ltbind._kernels.compiler import Variant
+from ltbind._kernels.launch import fixed
 from ltbind._kernels.parameters import parameters_of
 
 TILED = {"TILE_PIXELS": 128, "TILE_FILTERS": 16, "VECTOR": 4, "STAGES": 3, "BLOCKS": 4}
@@ -21,11 +22,12 @@ HOPPER = {"WARPGROUPS": 2, "STEP": 32, "PIXELS": 32, "SPLIT": 2, "STAGES": 4}
 FEW_ROWS = {"TILES": 1, "ROWS": 1, "WARPS": 8, "STAGES": 2, "RESIDENT": 2, "BLOCKED": 1}
 FEW_ROWS |= {"VALUE_CODE": 28, "VALUE_IS_INT8": 0, "W_CODE": 28}
 FEW_ROWS |= {"SCALE_X_CODE": -1, "SCALE_W_CODE": 0, "TARGET_CODE": 14}
+TYPES = {"activation": 3} | {f"code[{i}]": x for i, x in enumerate([14, 10, 0, 30, -1, 2, 28])}
 COPY = Variant("elementwise.cu", "copy", (("BYTES", 1),))
 ANY_GPU = [
     ("copy", {"BYTES": 1}),
-    ("finish", {"BYTES": 16, "REAL": "float"}),
-    ("finish", {"REAL": "double"}),
+    ("finish", {"BYTES": 16, "REAL": "float", **fixed(TYPES)}),
+    ("finish", {"REAL": "double", **fixed(TYPES | {"activation": 5})}),
     (
         "quantize",
         {
@@ -34,10 +36,14 @@ ANY_GPU = [
             "HELD": 2,
             "WIDE": 1,
             "ACROSS": 0,
+            "VALUES_FIT": 1,
             "PHASE": "OWN",
         },
     ),
-    ("quantize_turned", {"X_FORMAT": "Float32", "VALUE_CODE": 3, "PHASE": "MEASURE"}),
+    (
+        "quantize_turned",
+        {"X_FORMAT": "Float32", "VALUE_CODE": 3, "PHASE": "MEASURE", "VALUES_FIT": 0},
+    ),
     ("dequantize", {"VALUE_CODE": 28, "SCALE_CODE": 30, "TARGET_CODE": 14}),
 ]
 KERNELS = [

@@ -43,7 +43,7 @@ class Epilogue(NamedTuple):
 
 NO_EPILOGUE = Epilogue()
 ABSENT = -1  # a kernel's code for the type of a missing array
-_WORTH_COMPILING = 1 << 16  # elements, from which a kernel is compiled for the very types
+_WORTH_COMPILING = 1 << 16  # elements, from which a kernel is compiled for the very layout
 
 
 def finish(
@@ -93,14 +93,10 @@ def finish(
     ]
     if whole[:2] != [0, 1]:  # unless target and source gain, lanes side by side are better
         whole = []
-    shape = {
-        "activation": activation_number(epilogue.activation),
-        "wide": sum(1 << i for i in whole),
-        "single": sum(1 << i for i, step in enumerate(axes[0].strides) if not step),
-    }
     codes = [view.dtype.code if view else ABSENT for view in arrays]
-    defines: Defines = {"REAL": "double" if double else "float"}
-    constants = {**shape, "code": codes, "up": up}
+    activation, wide = activation_number(epilogue.activation), sum(1 << i for i in whole)
+    constants = {"activation": activation, "wide": wide, "code": codes, "up": up}
+    known = {"activation": activation} | {f"code[{i}]": code for i, code in enumerate(codes)}
 
     def set_others(places: list[Any], p: Any, addresses: list[int], scalars: Scalars) -> None:
         in_c(scalars, scalar_type, applies)  # which raises if they do not fit
@@ -113,7 +109,8 @@ def finish(
             for view, offset in zip(arrays, offsets, strict=True)
         ]
         if whole and target.size >= _WORTH_COMPILING:
-            defines |= fixed(shape | _pattern(walk, codes))
+            known |= {"wide": wide, **_pattern(walk)}
+        defines: Defines = {"REAL": "double" if double else "float", **fixed(known)}
         kernel = Kernel(builder.device, elementwise.FILE, "finish", defines, early=True)
         setter = partial(set_others, places)
         builder.add(
@@ -121,15 +118,12 @@ def finish(
         )
 
 
-def _pattern(walk: dict[str, Any], codes: list[int]) -> dict[str, int]:
-    """The types, and along which axes each array is broadcast or contiguous."""
+def _pattern(walk: dict[str, Any]) -> dict[str, int]:
+    """Along which axes each array is broadcast or contiguous."""
     known = {f"walk.{name}": walk["walk"][name] for name in ("rank", "lanes", "chunk_axis")}
-    for i, (code, step, strides) in enumerate(
-        zip(codes, walk["step"], walk["stride"], strict=True)
-    ):
+    for i, (step, strides) in enumerate(zip(walk["step"], walk["stride"], strict=True)):
         own = {f"stride[{i}][{axis}]": s for axis, s in enumerate(strides[: known["walk.rank"]])}
-        own[f"step[{i}]"] = step
-        known |= {f"code[{i}]": code} | {name: s for name, s in own.items() if s in (0, 1)}
+        known |= {name: s for name, s in (own | {f"step[{i}]": step}).items() if s in (0, 1)}
     return known
 
 

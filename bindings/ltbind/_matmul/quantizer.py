@@ -85,6 +85,7 @@ def add_quantizer(
         constants[field] = view.steps if view else (0, 0, 0)
     constants["given_code"] = given.dtype.code if given else 0
     arrays = {"x": x, "values": values, "scales": scale, "given" if given else "largest": source}
+    defines["VALUES_FIT"] = int(2 * x.size <= builder.device.l2_size)
     for phase in phases:
         own = Errands(lets_next_start=True) if phase == "MEASURE" else errands
         defines |= {"X_FORMAT": FORMATS[x.dtype], "VALUE_CODE": values.dtype.code, "PHASE": phase}

@@ -86,7 +86,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy(const CopyParameters 
 #ifdef REAL
 EXPORTED enum Array : int { TARGET, SOURCE, SCALE_A, SCALE_B, ADDEND, BIAS, RESIDUAL, ARRAYS };
 
-// A null pointer is an absent term or factor.
+// An absent term or factor has the code NONE. The codes and the activation are always FIXED, since a
+// kernel for any types takes ten times as long to compile.
 EXPORTED struct FinishParameters {
     void* array[ARRAYS];
     const float *scale_c, *scale_d;
@@ -94,37 +95,10 @@ EXPORTED struct FinishParameters {
     double alpha, beta;
     i64 activation, code[ARRAYS];
     i64 wide;  // a bit for each array whose runs are whole, contiguous and aligned
-    i64 single;  // likewise, for those with one value for a whole run
     i64 up[ARRAYS];  // for SWIGLU, from an element of the gate to its `up`
     Walk walk;
     i64 step[ARRAYS], stride[ARRAYS][RANK];
 };
-
-#ifdef FIXED
-#define PART DEVICE  // all loads then start together
-#else
-#define PART __noinline__  // one copy for all arrays, which compiles several times sooner
-#endif
-
-PART Run<REAL> read_run(const void* array, i64 code, i64 offset, i64 step, int count, bool wide, bool single) {
-    Run<REAL> x;
-    with_format(code, [&](auto format) {
-        typedef typename decltype(format)::Stored Stored;
-        const Stored* first = (const Stored*)array + offset;
-        Run<Stored> run = {};
-        if (wide) {
-            run = *(const Run<Stored>*)first;
-        } else if (single) {
-            UNROLL for (int i = 0; i < RUN; ++i) run.at[i] = *first;
-        } else {
-            UNROLL for (int i = 0; i < RUN; ++i) if (i < count) run.at[i] = first[i * step];
-        }
-        UNROLL for (int i = 0; i < RUN; ++i) x.at[i] = format.read(run.at[i]);
-    });
-    return x;
-}
-
-PART REAL activate(REAL x, i64 activation) { return activated(x, activation); }
 
 extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParameters launched) {
     const FinishParameters p = with_fixed(launched);
@@ -134,11 +108,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParamet
 
     // Calls `use` with each index and value of an array's run, if there is such an array.
     const auto with_run = [&](Array which, bool up, auto use) {
-        if (p.code[which] == NONE) return;
-        const Run<REAL> run = read_run(p.array[which], p.code[which], place.offset[which] + up * p.up[which],
-                                       p.step[which] * p.walk.lanes, place.count, p.wide >> which & 1,
-                                       p.single >> which & 1);
-        UNROLL for (int i = 0; i < RUN; ++i) use(i, run.at[i]);
+        with_format(p.code[which], [&](auto format) {
+            typedef typename decltype(format)::Stored Stored;
+            const Stored* first = (const Stored*)p.array[which] + place.offset[which] + up * p.up[which];
+            const i64 step = p.step[which] * p.walk.lanes;
+            Run<Stored> run = {};
+            if (p.wide >> which & 1) {
+                run = *(const Run<Stored>*)first;
+            } else {
+                UNROLL for (int i = 0; i < RUN; ++i) if (!step || i < place.count) run.at[i] = first[i * step];
+            }
+            UNROLL for (int i = 0; i < RUN; ++i) use(i, (REAL)format.read(run.at[i]));
+        });
     };
     REAL x[RUN];
     const bool gated = p.activation == SWIGLU;
@@ -157,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish(const FinishParamet
         if (up) {
             UNROLL for (int i = 0; i < RUN; ++i) x[i] *= y[i];
         } else {
-            UNROLL for (int i = 0; i < RUN; ++i) x[i] = p.activation ? activate(y[i], p.activation) : y[i];
+            UNROLL for (int i = 0; i < RUN; ++i) x[i] = activated(y[i], p.activation);
         }
     }
     with_run(RESIDUAL, false, [&](int i, REAL value) { x[i] += value; });

@@ -3,9 +3,6 @@
 #include "numbers.cuh"
 #include "quantize.cuh"
 
-#ifndef KEEP
-#define KEEP 0
-#endif
 typedef Held<X_FORMAT> HeldRun;
 typedef X_FORMAT::Stored Stored;
 
@@ -75,9 +72,10 @@ DEVICE void begin(const Parameters& p) {
     }
 }
 
-// Where x is read for the last time, it leaves the cache to the values, which are read next.
+// Where x is read for the last time, it leaves the cache to the values, which are read next. If
+// they do not fit anyway, that only slows the loads.
 DEVICE HeldRun load_run(const Stored* first) {
-    if (PHASE == MEASURE || PHASE == WHOLE || KEEP) return *(const HeldRun*)first;
+    if (PHASE == MEASURE || PHASE == WHOLE || !VALUES_FIT) return *(const HeldRun*)first;
     HeldRun run;
     UNROLL for (int i = 0; i < sizeof(run) / 16; ++i) {
         u32(&word)[4] = run.part[i].word;
