@@ -20,7 +20,7 @@ from ltbind._tuning import tuner
 
 _SMALL_WEIGHT = 1 << 16  # elements; up to here, launches take all the time on any route
 _LONG_K = 8192  # for up to 512 columns, which keep few of the kernel's blocks busy
-_PIECE = 1 << 24  # elements of a weight, which fill Hopper's cache in 16 bits
+_PIECE = 1 << 26  # elements of a weight; smaller pieces cost 3% of the time
 _MOST_RACED = 128  # rows; the few-row kernel never wins beyond
 
 
@@ -35,7 +35,7 @@ def _by_library(builder: Builder, p: Product) -> None:
     width = max(_PIECE // max(p.k, 1) // 4096, 1) * 4096
     if not p.is_weight_only or p.epilogue.is_gated or p.n <= 2 * width:
         return lower(builder, p)
-    # A piece of the dequantised weight stays in the cache, and the next one takes its memory.
+    # A vocabulary's weight would need a gigabyte of scratch memory.
     builder.notes.append(f"The weight is dequantised {width} rows at a time.")
     builder.in_turn(
         partial(lower, builder, p.columns(start, min(width, p.n - start)))
