@@ -58,8 +58,9 @@ class Program:
 
     def explain(self) -> str:
         added = [f"Added step: {step}." for step in self._added] or ["No added steps."]
-        lines = [*map(str, self._notes), *added, f"Scratch memory: {self.workspace_size:,} bytes."]
-        return "\n".join(dict.fromkeys(lines))  # a product in pieces repeats itself
+        return "\n".join(
+            [*map(str, self._notes), *added, f"Scratch memory: {self.workspace_size:,} bytes."]
+        )
 
 
 class _Careful:
