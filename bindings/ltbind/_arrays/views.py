@@ -25,7 +25,7 @@ def ceil_div(size: int, part: int) -> int:
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return ceil_div(size, multiple) * multiple
 
 
 def dense_strides(shape: Shape, order: Shape | None = None) -> Shape:

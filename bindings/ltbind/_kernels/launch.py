@@ -46,7 +46,7 @@ class Kernel:
             return function
 
         self._function = device.once((variant, max(shared_bytes, _USUAL_SHARED)), load)
-        self._early = early and device.once(_can_launch_early, lambda: _can_launch_early(device))
+        self._early = early and _can_launch_early(device)
         self._shared_bytes = shared_bytes
         self._ffi, self._pointer, _ = parameters_of(file, name)
 

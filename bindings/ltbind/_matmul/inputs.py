@@ -24,9 +24,8 @@ def converted(builder: Builder, p: Product, errands: Errands = NO_ERRANDS) -> Pr
         # The library wants a like mode for both, and a calibrated scale repeats at no cost.
         mode = STRIPS if p.b.mode.k else VECTOR
     shape = (*batch, *mode.counts(rows, k))
-    if (
-        mode is STRIPS
-    ):  # the library takes its rows in fours, and its scales with the rows contiguous
+    if mode is STRIPS:
+        # The library takes its rows in fours, and its scales with the rows contiguous.
         count = x.size // k if k else 0
         room = round_up(count, 4)
         values = builder.scratch(p.dtype, (room, k)).narrow(0, 0, count).regroup(x.shape)

@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any, NamedTuple
 
-from ltbind._arrays.dtypes import NARROW, DType
+from ltbind._arrays.dtypes import DType
 from ltbind._arrays.views import View, ceil_div
 from ltbind._matmul.epilogue import Epilogue, finish
 from ltbind._matmul.options import Options
@@ -81,7 +81,7 @@ class Product(NamedTuple):
 
     @property
     def is_scaled(self) -> bool:
-        return bool(self.a.scale or self.b.scale or self.a.becomes in NARROW)
+        return bool(self.a.scale or self.b.scale)
 
     @property
     def is_weight_only(self) -> bool:

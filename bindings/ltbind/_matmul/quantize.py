@@ -83,7 +83,10 @@ def plan_quantize(builder: Builder, request: Quantization) -> None:
         own = (axis, *order[:-1]) if mode.rows == 1 else order  # as the library reads them
         scale = builder.result(mode.dtype, shape, own if mode.k else None)
     scale = scale.regroup(full).permute(order)
-    add_quantizer(builder, x, values, mode, *((None, scale) if given else (scale, None)))
+    if given:
+        add_quantizer(builder, x, values, mode, scale=None, given=scale)
+    else:
+        add_quantizer(builder, x, values, mode, scale=scale, given=None)
 
 
 def _checked(scale: View, shape: Shape, mode: ScaleMode, x: View) -> View:

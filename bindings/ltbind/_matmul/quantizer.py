@@ -31,8 +31,8 @@ class Errands(NamedTuple):
     wide_scales: View | None = None
 
     @property
-    def arrays(self) -> dict[str, View]:
-        return {name: x for name, x in self._asdict().items() if isinstance(x, View)}
+    def arrays(self) -> dict[str, View | None]:
+        return {"narrow_scales": self.narrow_scales, "wide_scales": self.wide_scales}
 
     @property
     def constants(self) -> dict[str, int]:
@@ -86,10 +86,10 @@ def add_quantizer(
     constants["given_code"] = given.dtype.code if given else 0
     arrays = {"x": x, "values": values, "scales": scale, "given" if given else "largest": source}
     defines["VALUES_FIT"] = int(2 * x.size <= builder.device.l2_size)
+    defines |= {"X_FORMAT": FORMATS[x.dtype], "VALUE_CODE": values.dtype.code}
     for phase in phases:
         own = Errands(lets_next_start=True) if phase == "MEASURE" else errands
-        defines |= {"X_FORMAT": FORMATS[x.dtype], "VALUE_CODE": values.dtype.code, "PHASE": phase}
-        kernel = Kernel(builder.device, _FILE, name, defines, early=True)
+        kernel = Kernel(builder.device, _FILE, name, defines | {"PHASE": phase}, early=True)
         builder.add(kernel.step(blocks, threads, arrays | own.arrays, constants | own.constants))
 
 

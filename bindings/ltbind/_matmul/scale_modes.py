@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ltbind import lt
 from ltbind._arrays.dtypes import F32, DType
+from ltbind._arrays.views import ceil_div
 from ltbind._library.errors import UnsupportedError
 from ltbind._library.loading import dotted
 from ltbind._plan import arguments
@@ -24,7 +25,7 @@ class ScaleMode:
 
     def counts(self, rows: int, k: int) -> tuple[int, int]:
         """The shape of the scale of an operand."""
-        return -(-rows // self.rows) if self.rows else 1, -(-k // self.k) if self.k else 1
+        return ceil_div(rows, self.rows) if self.rows else 1, ceil_div(k, self.k) if self.k else 1
 
     @property
     def row_shift(self) -> int:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ltbind._arrays.dtypes import I32, I64
-from ltbind._arrays.views import Shape, View, alignment_of
+from ltbind._arrays.views import Shape, View, alignment_of, ceil_div
 from ltbind._device import memory
 from ltbind._kernels.launch import Defines, Kernel
 from ltbind._plan import elementwise, planning
@@ -73,7 +73,7 @@ def _gather(
         raise ValueError("the address of weight or out is not a multiple of its element size")
     units = width * size // unit
     lanes = min(_THREADS, 1 << (max(units - 1, 0) // _LOADS).bit_length())
-    segments = max(1, -(-units // (lanes * _LOADS)))
+    segments = max(1, ceil_div(units, lanes * _LOADS))
     constants = {
         "count": count,
         "index_stride": indices.strides[0] * indices.dtype.size,
@@ -91,7 +91,7 @@ def _gather(
     if first_bad:
         builder.memset(first_bad, _NONE_BAD[0])
     arrays = {"indices": indices, "table": table, "out": out, "first_bad": first_bad}
-    step = kernel.step(-(-count * segments * lanes // _THREADS), _THREADS, arrays, constants)
+    step = kernel.step(ceil_div(count * segments * lanes, _THREADS), _THREADS, arrays, constants)
     builder.add(step, f"Gather kernel: {count:,} rows of {width * size:,} bytes, {unit} a load.")
 
 

@@ -129,7 +129,7 @@ class Dispatcher:
 
     def _recall(self, arrays: Sequence[Any]) -> tuple[list[int], Program] | None:
         try:
-            shortcuts = (*self._band_shortcuts, *(_PROGRAMS.find(self._hint(arrays)) or ()))
+            shortcuts = self._band_shortcuts + (_PROGRAMS.find(self._hint(arrays)) or ())
         except (AttributeError, TypeError, RuntimeError):  # no arrays, as the checks will say
             return None
         for shortcut in shortcuts:

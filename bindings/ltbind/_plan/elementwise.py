@@ -5,7 +5,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ltbind._arrays.dtypes import F32, F64
-from ltbind._arrays.views import Shape, View, alignment_of
+from ltbind._arrays.views import Shape, View, alignment_of, ceil_div
 from ltbind._kernels.launch import Kernel
 from ltbind._plan.builder import Builder
 
@@ -62,7 +62,7 @@ def walks(axes: list[_Axis], most_lanes: int = 32) -> Iterator[tuple[Shape, int,
         outer.remove(across[0])
         outer.insert(0, across[0])
         lanes, chunk_axis = min(lanes, 4), 1
-    chunks = -(-inner.size // (lanes * _RUN))
+    chunks = ceil_div(inner.size, lanes * _RUN)
     outer.insert(chunk_axis, _Axis(chunks, chunks, (0,) * arrays))
     items, rank = prod(axis.size for axis in outer), len(outer)
     outer += [_Axis(1, 1, (0,) * arrays)] * (_RANK - rank)
@@ -77,7 +77,7 @@ def walks(axes: list[_Axis], most_lanes: int = 32) -> Iterator[tuple[Shape, int,
         "valid": [axis.valid for axis in outer],
     }
     others = [*zip(*(axis.strides for axis in outer), strict=True)]
-    blocks = -(-items * lanes // THREADS)
+    blocks = ceil_div(items * lanes, THREADS)
     yield (0,) * arrays, blocks, {"walk": walk, "step": inner.strides, "stride": others}
 
 

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ltbind._arrays.dtypes import U8
-from ltbind._arrays.views import FULL_ALIGNMENT, View, round_up
+from ltbind._arrays.views import FULL_ALIGNMENT, View, ceil_div, round_up
 from ltbind._device import driver
 from ltbind._device.scratch import ALIGNMENT, Scratch
 from ltbind._device.streams import Graph
@@ -113,7 +113,7 @@ class Bench:
         given["workspace"] = View(U8, (workspace,), (1,))
         self._sizes = {name: view.span[1] for name, view in given.items()}
         operands = self._sizes["a"] + self._sizes["b"]
-        copies = min(max(-(-3 * device.l2_size // operands), 2), 8) if device.l2_size else 1
+        copies = min(max(ceil_div(3 * device.l2_size, operands), 2), 8) if device.l2_size else 1
         self._flush = 2 * device.l2_size if copies * operands < 2 * device.l2_size else 0
         self.views: dict[str, View] = {}
         offsets: list[list[int]] = [[] for _ in range(copies)]

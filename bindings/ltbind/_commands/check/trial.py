@@ -179,6 +179,6 @@ def _scaled(t: Trial, values: Array, mode: str) -> tuple[Array, Array]:
     rows, k = values.shape[-2:]
     height = MODES[mode].rows or rows
     width = MODES[mode].k or k
-    scale = 2.0 ** t.random.integers(-1, 2, (-(-rows // height), -(-k // width)))
+    scale = 2.0 ** t.random.integers(-1, 2, MODES[mode].counts(rows, k))
     spread = scale.repeat(height, 0).repeat(width, 1)[:rows, :k]
     return (scale if "128" in mode else scale.ravel()).astype(np.float32), values * spread

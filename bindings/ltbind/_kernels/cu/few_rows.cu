@@ -5,7 +5,7 @@
 // its own, so warps meet only at a job's end. Within a span, the tensor cores see k in whatever
 // order makes all accesses 16 bytes wide.
 //
-// Rows of w come in pairs, one from each half, so that one thread has a gate and its `up`.
+// Rows of w come in pairs, one from each half, so that a gate and its `up` end in neighbouring lanes.
 //
 // VALUE_CODE is the type in which x is multiplied, and a 16-bit one means weight-only. If X_FORMAT
 // is defined, each block first quantises x from that, with HELD runs for each thread.

@@ -10,6 +10,7 @@ FIELDS = (
     *("id", "tile_id", "stages_id", "cluster_shape_id", "inner_shape_id"),
     *("custom_option", "cta_swizzling", "splitk_num", "reduction_scheme"),
 )
+STAGE_BYTES = 128  # along k; every stage of algorithm 66 is a multiple of this
 NO_REDUCTION, IN_COMPUTE_TYPE = 0, 2  # the other schemes round partial sums to the result's type
 
 
@@ -37,6 +38,16 @@ class Algorithm:
     def config(self) -> Config:
         """All who ask get one dict, and must not change it."""
         return {field: self.get(field) for field in FIELDS}
+
+    @property
+    def splits(self) -> int:
+        return max(self.get("splitk_num"), 1)
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """Its extent along n and m. The usual one stands in if the library names none."""
+        height, width = sizes_of(lt.MatmulTile, self.get("tile_id")) or (128, 128)
+        return height, width
 
     @property
     def is_unsplit(self) -> bool:

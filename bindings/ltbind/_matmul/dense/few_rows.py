@@ -56,9 +56,9 @@ def tiling(device: Device, p: Product) -> Tiling:
 
 def _shared_limit(device: Device) -> int:
     """In bytes, for a multiprocessor."""
-    return (
-        228 if device.capability[0] in (9, 10) else 164 if device.capability == (8, 0) else 100
-    ) << 10
+    if device.capability[0] in (9, 10):
+        return 228 << 10
+    return 164 << 10 if device.capability == (8, 0) else 100 << 10
 
 
 def _shared_bytes(p: Product, t: Tiling) -> int:
@@ -109,9 +109,8 @@ def add_few_rows(builder: Builder, p: Product) -> None:
         runs = p.m * round_up(p.k, _SPAN) // _RUN
         defines |= {"X_FORMAT": FORMATS[p.a.values.dtype], "HELD": ceil_div(runs, threads)}
         if not p.a.scale:  # where the kernel collects the largest magnitudes
-            strides["scale_x"] = View(
-                F32, counts := (1, *p.a.mode.counts(p.m, p.k)), dense_strides(counts)
-            ).steps
+            counts = (1, *p.a.mode.counts(p.m, p.k))
+            strides["scale_x"] = View(F32, counts, dense_strides(counts)).steps
     order = sorted(arrays, key=lambda x: parameters_of(_FILE, "few_rows").enumerators[x.upper()])
     row_blocks, column_blocks = ceil_div(p.m, rows), ceil_div(p.n, 2 * pairs)
     constants = {

@@ -21,7 +21,7 @@ from ltbind._matmul.dense.hazards import TENSOR_CORE_FAMILY, VECTOR_FAMILY, is_v
 from ltbind._matmul.dense.launch import BandLaunch, Launch
 from ltbind._matmul.dense.native import Descriptors
 from ltbind._matmul.dense.pieces import is_huge, pieces
-from ltbind._matmul.dense.problem import Arrays, Problem, store_key
+from ltbind._matmul.dense.problem import Arrays, Problem, store_key, store_library
 from ltbind._matmul.options import Options
 from ltbind._matmul.scale_modes import Modes
 from ltbind._plan import bands, caches
@@ -84,8 +84,7 @@ class Gemm:
             key = store_key(p)
             if options.dynamic:
                 key = "about " + store_key(p.with_rows(tuner.bucket(p.m)))
-            library = f"cublasLt {dotted(lt.library.version)}"
-            self.tuned = tuner.remembered(builder, library, key, rebuild, search)
+            self.tuned = tuner.remembered(builder, store_library(), key, rebuild, search)
         return self.tuned
 
 
@@ -139,11 +138,12 @@ def add_gemm(
             if a is not chosen and a.workspace <= chosen.workspace
         ]
         workspace = builder.workspace(chosen.workspace)
-        descriptors = Descriptors(device, problem) if for_band else gemm.descriptors
-        step: Step = Launch(descriptors, part, [chosen, *spare], workspace, applies).step
         if for_band:
-            launch = BandLaunch(descriptors, part, [chosen, *spare], workspace)
+            launch = BandLaunch(Descriptors(device, problem), part, [chosen, *spare], workspace)
             builder.band = (chosen.algo.to_bytes(), chosen.workspace), launch.band_step
+            step: Step = launch.step
+        else:
+            step = Launch(gemm.descriptors, part, [chosen, *spare], workspace, applies).step
         avoided = [*gemm.algorithms.avoided]
         if _meets_zero_alpha(gemm, [chosen, *spare]):
             step = gemm.with_zero_alpha_apart(step, part, applies)

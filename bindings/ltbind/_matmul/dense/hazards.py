@@ -6,16 +6,16 @@ from math import prod
 from typing import NamedTuple
 
 from ltbind import lt
+from ltbind._arrays.views import ceil_div
 from ltbind._device import driver
 from ltbind._device.context import Device
 from ltbind._library import faults
 from ltbind._library.faults import Fault
-from ltbind._matmul.dense.algorithm import Algorithm, sizes_of, split_into
+from ltbind._matmul.dense.algorithm import STAGE_BYTES, Algorithm, sizes_of, split_into
 from ltbind._matmul.dense.problem import Problem
 from ltbind._tuning.store_file import Config
 
 VECTOR_FAMILY, TENSOR_CORE_FAMILY = 13, 66
-_STAGE_BYTES = 128  # along k; every stage of algorithm 66 is a multiple of this
 _MPS_ENABLED = 133  # a device attribute that is newer than the header of our bindings
 
 
@@ -34,22 +34,22 @@ def is_vector(p: Problem) -> bool:
 
 
 def _drops_tail(p: Problem, algorithm: Algorithm) -> bool:
-    share, rest = divmod(p.k, max(algorithm.get("splitk_num"), 1))
-    return bool(rest) and not share * p.a.dtype.size % _STAGE_BYTES
+    share, rest = divmod(p.k, algorithm.splits)
+    return bool(rest) and not share * p.a.dtype.size % STAGE_BYTES
 
 
 def _other_splits(p: Problem, algorithm: Algorithm, device: Device) -> list[Config]:
     """Nearby split counts, the fastest first. The weights fit 308 problems on an H100."""
     own = algorithm.get("splitk_num")
-    height, width = sizes_of(lt.MatmulTile, algorithm.get("tile_id")) or (128, 128)
-    tiles = p.batch * -(-p.n // height) * -(-p.m // width)
+    height, width = algorithm.tile
+    tiles = p.batch * ceil_div(p.n, height) * ceil_div(p.m, width)
     at_once = device.sm_count
     if _cluster_size(algorithm) > 2:  # large clusters leave some multiprocessors idle
         at_once = max(at_once * 10 // 11, min(tiles * own, at_once))
 
     def cost(splits: int) -> int:
-        waves = -(-tiles * splits // at_once)
-        stages = -(-(p.k // splits * p.a.dtype.size) // _STAGE_BYTES)
+        waves = ceil_div(tiles * splits, at_once)
+        stages = ceil_div(p.k // splits * p.a.dtype.size, STAGE_BYTES)
         reduction = 150 * (splits + splits % 4) if splits > 1 else 0  # it adds four at a time
         return waves * stages * (height + width) + reduction + 100 * abs(splits - own)
 
@@ -78,7 +78,7 @@ _HAZARDS = (
     Hazard(
         faults.SPLIT_K_TAIL,
         TENSOR_CORE_FAMILY,
-        lambda p, _: p.k * p.a.dtype.size > 2 * _STAGE_BYTES,
+        lambda p, _: p.k * p.a.dtype.size > 2 * STAGE_BYTES,
         _drops_tail,
         _other_splits,
     ),

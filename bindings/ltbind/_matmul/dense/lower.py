@@ -56,9 +56,8 @@ def lower(builder: Builder, product: Product) -> None:
 
 def _flat(builder: Builder, p: Product) -> Product:
     plain = not (p.bias or p.is_scaled or p.options.batch_invariant or p.is_weight_only)
-    if (
-        plain and not p.epilogue.is_gated and min(p.m, p.n) > 1 and p.d.strides[-2] == 1
-    ):  # the result is column-major
+    column_major = min(p.m, p.n) > 1 and p.d.strides[-2] == 1
+    if plain and column_major and not p.epilogue.is_gated:
         p = p.transposed()
     rows = p.batch * p.m
     as_views = all(v.reshape((rows, v.shape[-1])) for v in (p.a.values, p.d, p.c) if v)

@@ -20,9 +20,8 @@ from ltbind.descriptors import Handle, MatmulDesc, MatrixLayout
 SHARED: caches.Cache[Hashable, Any] = caches.SHARED
 _ROW_COUNTS = 8192  # that a family keeps layouts for
 
-RowLayouts = tuple[
-    int, int, MatrixLayout, MatrixLayout
-]  # of a and d: the handles, and their owners
+# Of a and d: the handles, and their owners.
+RowLayouts = tuple[int, int, MatrixLayout, MatrixLayout]
 
 
 def handle_of(device: Device) -> Handle:

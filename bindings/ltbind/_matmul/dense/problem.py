@@ -3,8 +3,10 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ltbind import lt
 from ltbind._arrays.dtypes import I8, DType
 from ltbind._arrays.views import View
+from ltbind._library.loading import dotted
 from ltbind._matmul.fitting import Matrix, matrix_of
 from ltbind._matmul.options import Options
 from ltbind._matmul.scale_modes import TENSORS, Modes
@@ -128,6 +130,11 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         return store_key(self)
+
+
+def store_library() -> str:
+    """The loaded release's name in the tuning store. Like `store_key`, it may not change."""
+    return f"cublasLt {dotted(lt.library.version)}"
 
 
 def store_key(p: Problem) -> str:

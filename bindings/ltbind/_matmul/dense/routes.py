@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ltbind import lt
 from ltbind._arrays.dtypes import F64, FP8, I8, I32, NARROW
-from ltbind._library.loading import dotted
 from ltbind._matmul import inputs
 from ltbind._matmul.dense import few_rows, rules
 from ltbind._matmul.dense.lower import lower
+from ltbind._matmul.dense.problem import store_library
 from ltbind._matmul.dense.race import race
 from ltbind._matmul.product import Product, flatten, shares_b
 from ltbind._matmul.quantizer import Errands
@@ -73,7 +73,7 @@ def add_product(builder: Builder, p: Product) -> None:
         route, why = FEW_ROWS, f"m={seen.m} is at most {most}, so the time is reading the weight"
         why += f", and {widening[0]}" if widening else ""
     races = p.options.tune and not obstacle and seen.m <= _MOST_RACED
-    if races and (winner := _by_race(builder, p, route)):
+    if races and (winner := _by_race(builder, p, route, _store_key(seen))):
         route, why = winner, "it won a race"
     route.plan(builder, p)
     builder.notes.append(f"Route: {route.title}, because {why}.")
@@ -105,13 +105,13 @@ def _against_few_rows(p: Product, on: Platform, widens: bool) -> str | None:
     return next((why for why, holds in reasons.items() if holds), None)
 
 
-def _by_race(builder: Builder, p: Product, default: Route) -> Route | None:
+def _by_race(builder: Builder, p: Product, default: Route, key: str) -> Route | None:
     by_number = {route.number: route for route in (default, LIBRARY, FEW_ROWS)}
     plans = {number: route.plan for number, route in by_number.items()}
     return tuner.remembered(
         builder,
-        f"cublasLt {dotted(lt.library.version)}",
-        _store_key(_as_flat(p)),
+        store_library(),
+        key,
         lambda config: by_number.get(config.get("route", -1)),
         lambda: {"route": race(builder, p, plans)},
     )

@@ -12,12 +12,11 @@ from ltbind._arrays.dtypes import I8
 from ltbind._arrays.views import ceil_div
 from ltbind._device.context import Device
 from ltbind._library.type_rules import HOPPER
-from ltbind._matmul.dense.algorithm import Algorithm, sizes_of, split_into
+from ltbind._matmul.dense.algorithm import STAGE_BYTES, Algorithm, split_into
 from ltbind._matmul.dense.problem import Problem
 from ltbind._matmul.scale_modes import TENSORS
 from ltbind._tuning.store_file import Config
 
-_STAGE = 128  # bytes along k
 _MOST_ROWS = 512
 _LEAST_WEIGHT = 1 << 20  # elements
 # Of adding up the parts, in the rows that a stage loads: for the launch, and for each element.
@@ -48,7 +47,7 @@ def _for_scales(p: Problem, default: Algorithm, device: Device) -> Iterator[Conf
     has_blocks = bool(p.modes[0].k)
 
     def cost(height: int, width: int, splits: int) -> float:
-        stages = _waves(p, device, height, width, splits) * ceil_div(p.k, splits * _STAGE)
+        stages = _waves(p, device, height, width, splits) * ceil_div(p.k, splits * STAGE_BYTES)
         rows = max(height + width, 176 * has_blocks)  # block scales take time at each stage
         adding = _SPLIT_COST + _ELEMENT_COST * splits * p.m * p.n if splits > 1 else 0
         return stages * rows + adding - height / 256  # of two alike, the taller
@@ -58,8 +57,7 @@ def _for_scales(p: Problem, default: Algorithm, device: Device) -> Iterator[Conf
     counts = (1, 2, 4) if has_blocks else (1,)
     options = [*product((64, 128), widths, counts)]
     options = [x for x in options if x[2] == 1 or _waves(p, device, *x) == 1]
-    usual = sizes_of(lt.MatmulTile, default.get("tile_id")) or (128, 128)
-    to_beat = cost(usual[0], usual[1], max(default.get("splitk_num"), 1))
+    to_beat = cost(*default.tile, default.splits)
     alone = {"cluster_shape_id": int(lt.ClusterShape.SHAPE_1x1x1)}
     for height, width, splits in sorted(options, key=lambda option: cost(*option)):
         if (

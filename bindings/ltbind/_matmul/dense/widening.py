@@ -1,7 +1,7 @@
 """Operands in a wider type, where cuBLASLt cannot multiply or scale them as they are."""
 
 from ltbind._arrays.dtypes import BF16, F16, F32, F64, FP8, DType
-from ltbind._arrays.views import Shape, ceil_div, round_up
+from ltbind._arrays.views import Shape, View, ceil_div, round_up
 from ltbind._kernels.launch import Defines, Kernel
 from ltbind._kernels.parameters import parameters_of
 from ltbind._library.type_rules import FP8_CAPABILITY
@@ -18,14 +18,14 @@ _WORTH_ROUNDING = 1 << 27  # multiplications; below this, exact operands cost no
 
 def widen(builder: Builder, p: Product, why: str, cure: str) -> Product:
     """The same flat product on wider operands."""
+    fit = Fitter(builder, p, _NEEDS)
     if p.is_weight_only:
         builder.extra(f"dequantise {p.b.name} to {p.dtype}", why, cure)
-        return p._replace(b=_dequantized(builder, p, "b", p.dtype))
+        return p._replace(b=_dequantized(builder, p.b, fit.b(), p.dtype))
     if _may_round(p, builder.device.capability):
         builder.extra(f"dequantise the operands to {BF16}", why, cure)
-        return p._replace(
-            a=_dequantized(builder, p, "a", BF16), b=_dequantized(builder, p, "b", BF16)
-        )
+        a = _dequantized(builder, p.a, fit.a(), BF16)
+        return p._replace(a=a, b=_dequantized(builder, p.b, fit.b(), BF16))
     # float16 holds every FP8 value, but a value times its scale needs float32.
     dtype = (F64 if p.dtype is F64 else F32) if p.has_blocks else F16
     builder.extra(f"convert the operands to {dtype}", why, cure)
@@ -41,10 +41,9 @@ def _may_round(p: Product, capability: tuple[int, int]) -> bool:
     return gains and narrow and large and suits
 
 
-def _dequantized(builder: Builder, p: Product, which: str, dtype: DType) -> Factor:
-    factor, fit = p.a if which == "a" else p.b, Fitter(builder, p, _NEEDS)
-    values = fit.a() if which == "a" else fit.b()
-    scale = factor.scale if p.k else None  # an empty operand is padded, and has no block's scale
+def _dequantized(builder: Builder, factor: Factor, values: View, dtype: DType) -> Factor:
+    """`values` are those of the factor, in a layout that the kernel takes."""
+    scale = factor.scale if factor.values.size else None  # the padding of nothing has no scale
     batch = values.shape[0] if values.steps[0] or (scale and scale.steps[0]) else 1
     _, rows, k = values.shape
     target = builder.scratch(dtype, (batch, round_up(rows, 8), k))
@@ -73,7 +72,7 @@ def _dequantized(builder: Builder, p: Product, which: str, dtype: DType) -> Fact
     builder.add(
         kernel.step(ceil_div(warps * 32, sizes["THREADS"]), sizes["THREADS"], arrays, constants)
     )
-    wide = target.broadcast((p.batch, *target.shape[1:])).corner(factor.values.shape)
+    wide = target.broadcast((factor.values.shape[0], *target.shape[1:])).corner(factor.values.shape)
     return Factor(wide, room=(target.shape[1], k), name=factor.name)
 
 

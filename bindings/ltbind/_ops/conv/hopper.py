@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ltbind._arrays.views import Shape
+from ltbind._arrays.views import Shape, ceil_div
 from ltbind._device import driver
 from ltbind._device.context import Device
 from ltbind._kernels.launch import Defines, Kernel
@@ -43,12 +43,12 @@ class Tile(NamedTuple):
         return min(_MOST_STAGES, (_SHARED_LIMIT - self.other_bytes) // self.stage_bytes)
 
     def count(self, g: Geometry) -> int:
-        return -(-g.pixels // self.pixels) * -(-g.filters // self.filters)
+        return ceil_div(g.pixels, self.pixels) * ceil_div(g.filters, self.filters)
 
     def nanoseconds(self, g: Geometry, sm_count: int) -> float:
         """A model fitted to timings. Only the order that it gives the tiles matters."""
-        waves = -(-self.count(g) * self.split // sm_count)
-        steps = g.taps * -(-g.channels // self.step) / self.split
+        waves = ceil_div(self.count(g) * self.split, sm_count)
+        steps = g.taps * ceil_div(g.channels, self.step) / self.split
         products = 1.2 * self.warpgroups * self.pixels * self.step / 64
         copies = 0.92 * (self.filters + self.pixels)
         stores = 8.3 * self.pixels + 1300 * (self.split > 1)

@@ -1,7 +1,7 @@
 """The two routes that run on any GPU: tiles of the implicit product, and depthwise."""
 
 from ltbind._arrays.dtypes import F32, DType
-from ltbind._arrays.views import FULL_ALIGNMENT
+from ltbind._arrays.views import FULL_ALIGNMENT, ceil_div
 from ltbind._kernels.launch import Defines, Kernel
 from ltbind._ops.conv.geometry import Convolution, check_counts
 from ltbind._plan.builder import Builder
@@ -23,8 +23,8 @@ def channels_per_load(channels: int, dtype: DType) -> int:
 def add_tiled(builder: Builder, c: Convolution) -> None:
     g, dtype = c.geometry, c.x.dtype
     filters = 16 if g.filters <= 16 else 32 if g.filters <= 32 else 64
-    columns = -(-g.filters // filters) * g.groups
-    few = -(-g.pixels // 128) * columns < 2 * builder.device.sm_count
+    columns = ceil_div(g.filters, filters) * g.groups
+    few = ceil_div(g.pixels, 128) * columns < 2 * builder.device.sm_count
     pixels = 64 if few and filters == 64 else 128
     defines: Defines = {
         "TILE_PIXELS": pixels,
@@ -36,17 +36,17 @@ def add_tiled(builder: Builder, c: Convolution) -> None:
     tensor_cores = dtype is not F32 and builder.device.capability >= (8, 0)
     units = "on tensor cores" if tensor_cores else "in float32"
     note = f"Tiled kernel, {units}: {pixels} pixels by {filters} filters."
-    _add(builder, c, "conv_tiled", defines, -(-g.pixels // pixels) * columns, note)
+    _add(builder, c, "conv_tiled", defines, ceil_div(g.pixels, pixels) * columns, note)
 
 
 def add_depthwise(builder: Builder, c: Convolution) -> None:
     g, vector = c.geometry, FULL_ALIGNMENT // c.x.dtype.size
     if g.filters > 1 or g.groups % vector:
         vector = 1
-    threads = g.images * -(-g.down.out // _ROWS) * g.across.out * g.groups * g.filters // vector
+    threads = g.images * ceil_div(g.down.out, _ROWS) * g.across.out * g.groups * g.filters // vector
     defines: Defines = {"VECTOR": vector, "ROWS": _ROWS}
     note = f"Depthwise kernel: {_ROWS} pixels by {vector} channels for each thread."
-    _add(builder, c, "conv_depthwise", defines, -(-threads // _THREADS), note)
+    _add(builder, c, "conv_depthwise", defines, ceil_div(threads, _THREADS), note)
 
 
 def _add(
