@@ -1,7 +1,7 @@
 """The wheel's build hook, which keeps it under 300 KB.
 
 It leaves out comments and the docstrings of private code, and indents with tabs. Every statement
-keeps its line, so a traceback still points into the repository. Files that few programs need go
+keeps its line, so a traceback still points into the repository. Most private files go
 into one inner archive, where they compress together; `ltbind._library.packed` finds them.
 """
 
