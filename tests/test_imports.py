@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 # From the top down. A part may import those of later rows, and not its neighbours.
 LAYERS = (
     ("__main__",),
-    ("testing", "_commands"),
+    ("torch", "testing", "_commands"),
     ("_ops", "sparse"),
     ("_matmul",),
     ("_tuning",),
@@ -47,6 +47,8 @@ def imported(source):
 def upward(module, source):
     own = part_of(module)
     for name in imported(source):
+        if (own, name) == ("torch", "ltbind"):  # it is a user of the public names
+            continue
         if (part := part_of(name)) not in (None, own) and DEPTH.get(part, -1) <= DEPTH[own]:
             yield f"{module} imports {name}"
 
@@ -98,6 +100,19 @@ def test_dense_and_sparse_products_do_not_know_each_other(sources):
         inside = [text for name, text in sources.items() if f"._matmul.{own}." in name]
         names = [name for text in inside for name in imported(text)]
         assert names and not [name for name in names if f"._matmul.{other}" in name]
+
+
+def test_the_torch_package_uses_public_names_only(sources):
+    inside = [text for name, text in sources.items() if part_of(name) == "torch"]
+    imports = {name for text in inside for name in imported(text) if part_of(name)}
+    assert {name for name in imports if part_of(name) != "torch"} == {"ltbind"}
+    used = {
+        node.attr
+        for text in inside
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "ltbind"
+    }
+    assert "linear" in used and used <= set(importlib.import_module("ltbind").__all__)
 
 
 def test_examples_use_public_names_only():

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
         SymbolNotFoundError,
         UnsupportedError,
     )
-    from ltbind._matmul.linear import Linear
+    from ltbind._matmul.linear import Linear, linear
     from ltbind._matmul.matmul import matmul
     from ltbind._matmul.plan import MatmulPlan
-    from ltbind._matmul.quantize import quantize
+    from ltbind._matmul.quantize import quantize, quantize_both
     from ltbind._matmul.scales import ScaleSet
     from ltbind._ops.conv.conv2d import Conv2dPlan, conv2d
     from ltbind._ops.embedding import EmbeddingPlan, embedding
@@ -45,10 +45,12 @@ __all__ = [
     "conv2d",
     "descriptors",
     "embedding",
+    "linear",
     "lt",
     "matmul",
     "probe",
     "quantize",
+    "quantize_both",
     "sparse",
     "splt",
     "testing",
@@ -68,9 +70,11 @@ _HOMES = {
     "clear_caches": "_plan.caches",
     "conv2d": "_ops.conv.conv2d",
     "embedding": "_ops.embedding",
+    "linear": "_matmul.linear",
     "matmul": "_matmul.matmul",
     "probe": "_commands.probe",
     "quantize": "_matmul.quantize",
+    "quantize_both": "_matmul.quantize",
     "transform": "_ops.transform",
 }
 

@@ -1,5 +1,6 @@
-"""`Linear`: a weight that is prepared once, for inputs of any leading shape."""
+"""`Linear` and `linear`: a weight for inputs of any leading shape, prepared once or not at all."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from ltbind import _arrays
@@ -89,14 +90,10 @@ class Linear(Owned):
         of_input = parse_mode("input_mode", input_mode)
         weight, format_ = unpack(weight) if type(weight) is CompressedWeight else (weight, None)
         dtype, shape = format_[:2] if format_ else _arrays.describe("weight", weight)[:2]
-        if len(shape) != 2:
-            raise ValueError(f"weight has shape {shape}, but needs two axes, [out, in]")
-        if dtype not in OPERAND_DTYPES:
-            raise TypeError(f"weight is {dtype}. Supported: {dtypes.listed(OPERAND_DTYPES)}.")
+        _check_weight(dtype, shape)
         narrow, becomes = _types(dtype, weight_dtype, input_dtype)
         quantizes = narrow is not None and dtype not in NARROW
-        if becomes not in NARROW and of_input is not TENSOR:
-            raise ValueError(f"input_mode={of_input!r} needs an FP8 or int8 input_dtype or weight")
+        _check_input_mode(becomes, of_input)
         if format_ and becomes in _HALVES:
             raise UnsupportedError(
                 f"cuSPARSELt does not multiply {becomes} by a compressed {dtype} weight. "
@@ -200,6 +197,87 @@ class Linear(Owned):
             Operation(_plan, self._layer, names, is_layer=True)
         )
         return dispatcher
+
+
+@dynamo.entrance
+def linear(
+    x: Array,
+    weight: Array,
+    bias: Any = None,
+    *,
+    activation: str | None = None,
+    weight_scale: Any = None,
+    weight_mode: str = "tensor",
+    input_dtype: Any = None,
+    input_mode: str = "tensor",
+    input_scale: Any = None,
+    out_dtype: Any = None,
+    fast_accum: bool = False,
+    stream: Any = None,
+) -> Array:
+    """One call of a `Linear` that keeps nothing, for a framework that owns the weight.
+
+    The weight is dense, is read where it lies, and is never quantised here. It is as fast as in a
+    `Linear` if it is contiguous, with sizes in multiples of 16. Otherwise each call may copy it.
+    """
+    names: tuple[str, ...] = ("x", "weight")
+    given = [x, weight]
+    if bias is not None:
+        names += ("bias",)
+        given.append(bias)
+    if weight_scale is not None:
+        names += ("weight_scale",)
+        given.append(as_array(weight_scale))
+    if input_scale is not None:
+        names += ("input_scale",)
+        given.append(as_array(input_scale))
+    raw = (activation, weight_mode, input_dtype, input_mode, out_dtype, fast_accum)
+    try:
+        dispatcher = _unprepared(names, getattr(weight, "shape", None), *raw)
+    except TypeError:  # an unhashable option gets its proper error without the cache
+        dispatcher = _unprepared.__wrapped__(names, None, *raw)
+    result: Array = dispatcher.call(given, UNIT, stream)
+    return result
+
+
+@lru_cache(maxsize=256, typed=True)
+def _unprepared(names: tuple[str, ...], shape: Any, *raw: Any) -> Dispatcher:
+    """Each shape of weight has its own, whose last program then fits the next call."""
+    activation, weight_mode, input_dtype, input_mode, out_dtype, fast_accum = raw
+    layer = _Layer(
+        product_options.parse(activation, out_dtype, fast_accum=fast_accum)._replace(dynamic=True),
+        shape,
+        None,
+        parse_mode("weight_mode", weight_mode),
+        None if input_dtype is None else dtypes.parse(input_dtype, "input_dtype"),
+        parse_mode("input_mode", input_mode),
+    )
+    return dispatcher_for(Operation(_plan_unprepared, layer, names, is_layer=True))
+
+
+def _plan_unprepared(builder: Builder, layer: _Layer) -> None:
+    dtype, shape, *_ = builder.views["weight"]
+    _check_weight(dtype, shape)
+    narrow, becomes = _types(dtype, None, layer.input_dtype and layer.input_dtype.name)
+    if narrow and dtype not in NARROW:
+        raise TypeError(
+            f"input_dtype is {becomes}, but the weight is {dtype}. Quantise it first, with "
+            "ltbind.quantize, or make an ltbind.Linear."
+        )
+    _check_input_mode(becomes, layer.input_mode)
+    _plan(builder, layer._replace(shape=shape, input_dtype=becomes))
+
+
+def _check_weight(dtype: DType, shape: Shape) -> None:
+    if len(shape) != 2:
+        raise ValueError(f"weight has shape {shape}, but needs two axes, [out, in]")
+    if dtype not in OPERAND_DTYPES:
+        raise TypeError(f"weight is {dtype}. Supported: {dtypes.listed(OPERAND_DTYPES)}.")
+
+
+def _check_input_mode(becomes: DType | None, mode: ScaleMode) -> None:
+    if becomes not in NARROW and mode is not TENSOR:
+        raise ValueError(f"input_mode={mode!r} needs an FP8 or int8 input_dtype or weight")
 
 
 def _types(dtype: DType, weight_dtype: Any, input_dtype: Any) -> tuple[DType | None, DType | None]:

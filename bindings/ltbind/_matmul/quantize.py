@@ -6,7 +6,7 @@ from ltbind._arrays import dtypes, dynamo
 from ltbind._arrays.dtypes import FLOATS, NARROW, DType, listed
 from ltbind._arrays.views import Shape, View
 from ltbind._matmul.describe import check_scale_dtype, fits
-from ltbind._matmul.quantizer import add_quantizer
+from ltbind._matmul.quantizer import Side, add_both_quantizers, add_quantizer
 from ltbind._matmul.scale_modes import TENSOR, ScaleMode, parse_mode
 from ltbind._matmul.scales import as_array
 from ltbind._plan import arguments
@@ -51,6 +51,20 @@ def quantize(
     return results
 
 
+@dynamo.entrance
+def quantize_both(
+    x: Array, dtype: Any, *, mode: str = "tensor"
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """What `quantize` gives for a matrix with `axis=1`, and with `axis=0`, as training needs them.
+
+    `x` is read once for block scales and twice for others, if its rows are contiguous and aligned
+    to 16 bytes, and its sizes are multiples of 16 and 8.
+    """
+    request = Quantization(narrow_dtype(dtype, "dtype"), parse_mode("mode", mode))
+    results = dispatcher_for(Operation(_plan_both, request, ("x",))).call([x])
+    return results[:2], results[2:]
+
+
 def narrow_dtype(dtype: Any, what: str) -> DType:
     parsed = dtypes.parse(dtype, what)
     if parsed not in NARROW:
@@ -60,6 +74,22 @@ def narrow_dtype(dtype: Any, what: str) -> DType:
 
 def plan_quantize(builder: Builder, request: Quantization) -> None:
     """Quantise the call's first array."""
+    x, values, scale = _side(builder, request)
+    if "scale" in builder.views:
+        add_quantizer(builder, x, values, request.mode, scale=None, given=scale)
+    else:
+        add_quantizer(builder, x, values, request.mode, scale=scale, given=None)
+
+
+def _plan_both(builder: Builder, request: Quantization) -> None:
+    if len(shape := builder.views["x"].shape) != 2:
+        raise ValueError(f"x has shape {shape}, but quantize_both takes a matrix")
+    straight, turned = (_side(builder, request._replace(axis=axis)) for axis in (1, 0))
+    add_both_quantizers(builder, straight, turned, request.mode)
+
+
+def _side(builder: Builder, request: Quantization) -> Side:
+    """Check the call, and make its results."""
     (dtype, mode, axis), name = request, builder.roles.names[0]
     x, given = builder.views[name], builder.views.get("scale")
     if x.dtype not in FLOATS:
@@ -82,11 +112,7 @@ def plan_quantize(builder: Builder, request: Quantization) -> None:
     else:
         own = (axis, *order[:-1]) if mode.rows == 1 else order  # as the library reads them
         scale = builder.result(mode.dtype, shape, own if mode.k else None)
-    scale = scale.regroup(full).permute(order)
-    if given:
-        add_quantizer(builder, x, values, mode, scale=None, given=scale)
-    else:
-        add_quantizer(builder, x, values, mode, scale=scale, given=None)
+    return Side(x, values, scale.regroup(full).permute(order))
 
 
 def _checked(scale: View, shape: Shape, mode: ScaleMode, x: View) -> View:

@@ -1,4 +1,4 @@
-"""Plans the kernels of quantize.cu."""
+"""Plans the kernels of quantize.cu and quantize_both.cu."""
 
 from math import prod
 from typing import Any, NamedTuple
@@ -93,6 +93,45 @@ def add_quantizer(
         builder.add(kernel.step(blocks, threads, arrays | own.arrays, constants | own.constants))
 
 
+class Side(NamedTuple):
+    """What `add_quantizer` takes for one contracted axis, which x and its scale have last."""
+
+    x: View
+    values: View
+    scale: View
+
+
+def add_both_quantizers(builder: Builder, straight: Side, turned: Side, mode: ScaleMode) -> None:
+    """For both axes of a matrix."""
+    if _has_whole_runs(turned.x, 1):
+        straight, turned = turned, straight
+    x = straight.x
+    rows, columns = x.shape
+    if not (x.size and _suits_squares(x, mode) and _has_whole_runs(x, 1) and not rows % 16):
+        for side in (straight, turned):
+            add_quantizer(builder, side.x, side.values, mode, side.scale, given=None)
+        return
+    arrays: dict[str, View | None] = {"x": x, "values": straight.values, "scales": straight.scale}
+    arrays |= {"turned_values": turned.values, "turned_scales": turned.scale}
+    if not mode.k:
+        arrays["largest"] = largest = builder.scratch(I32, (rows + columns if mode.rows else 1,))
+        builder.memset(largest, 0)
+    constants: dict[str, Any] = {"x_stride": x.strides[0], "rows": rows, "columns": columns}
+    constants["scale_stride"] = [straight.scale.steps, turned.scale.steps]
+    defines: Defines = {"X_FORMAT": FORMATS[x.dtype], "VALUE_CODE": straight.values.dtype.code}
+    defines["ONE_SCALE"] = int(mode.rows != 1)
+    blocks = ceil_div(rows, _TURNED_SIDE) * ceil_div(columns, _TURNED_SIDE)
+    for phase in ["OWN"] if mode.k else ["MEASURE", "MEASURED"]:
+        own = defines | {"PHASE": phase}
+        kernel = Kernel(builder.device, "quantize_both.cu", "quantize_both", own, early=True)
+        builder.add(kernel.step(blocks, _TURNED_SIDE, arrays, constants))
+
+
+def _suits_squares(x: View, mode: ScaleMode) -> bool:
+    """Whether the kernels whose blocks take 128 by 128 elements can quantise it."""
+    return mode.suits_kernels and mode.rows in (0, 1, _TURNED_SIDE) and x.dtype is not F64
+
+
 def _reshaped(builder: Builder, view: View, shape: Shape) -> View:
     if reshaped := view.reshape(shape):
         return reshaped
@@ -167,8 +206,7 @@ def _straight(builder: Builder, x: View, mode: ScaleMode, given: bool) -> _Tilin
 def _turned(x: View, mode: ScaleMode) -> _Tiling | None:
     """For a large x whose rows lie side by side."""
     batch, rows, columns = x.shape
-    takes = mode.suits_kernels and mode.rows in (0, 1, _TURNED_SIDE) and x.dtype is not F64
-    if not (takes and x.size > _SMALL and _has_whole_runs(x, 1) and not columns % 16):
+    if not (_suits_squares(x, mode) and x.size > _SMALL and _has_whole_runs(x, 1)) or columns % 16:
         return None
     constants = _tiles(x, max(mode.rows, 1), _TURNED_SIDE)
     blocks = batch * ceil_div(rows, _TURNED_SIDE) * constants["tiles_across"]

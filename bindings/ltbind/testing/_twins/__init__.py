@@ -11,6 +11,7 @@ TWINS: dict[str, Callable[[dict[str, Any], Any], Callable[[], None]]] = {
     "finish": elementwise.finish,
     "quantize": quantize.quantize,
     "quantize_turned": quantize.quantize,
+    "quantize_both": quantize.quantize_both,
     "dequantize": quantize.dequantize,
     "few_rows": quantize.few_rows,
     **ops.TWINS,

@@ -94,6 +94,35 @@ def quantize(defines: dict[str, Any], p: Any) -> Callable[[], None]:
     return work
 
 
+def quantize_both(defines: dict[str, Any], p: Any) -> Callable[[], None]:
+    code, phase, one = defines["VALUE_CODE"], defines["PHASE"], defines["ONE_SCALE"]
+    _check_aligned(p.x, p.turned_values, p.rows, 2 * p.values, 2 * p.columns)
+    tile = (128 if one else 1, 128)
+
+    def side(x: Array, values: int, scales: int, steps: list[int], first: int) -> None:
+        counts, shared = _counts(x.shape, *tile), [0, int(not one), 0]
+        largest = _largest(x, code, *tile, (1, 1, 1) if phase == "OWN" else shared)
+        if phase != "OWN":
+            kept = _memory.view(p.largest + 4 * first * (not one), np.float32, counts, shared)
+            if phase == "MEASURE":
+                kept[...] = np.maximum(kept.view(np.uint32), largest.view(np.uint32)).view("f4")
+                return
+            largest = kept
+        _memory.view(scales, np.float32, counts, [0, *steps])[...] = own = _scales_for(
+            largest, code
+        )
+        narrow = _narrowed(x, _spread(own, x.shape, *tile), code)
+        _memory.view(values, _numbers.STORAGE[code], x.shape)[...] = narrow
+
+    @np.errstate(all="ignore")
+    def work() -> None:
+        x = _read(p.x, _FORMATS[defines["X_FORMAT"]], (1, p.rows, p.columns), (0, p.x_stride, 1))
+        side(x, p.values, p.scales, [*p.scale_stride[0]], 0)
+        side(x.mT, p.turned_values, p.turned_scales, [*p.scale_stride[1]], p.rows)
+
+    return work
+
+
 def _scaled(values: Array, address: int, code: int, strides: Sequence[int], shift: int) -> Array:
     """In float64, for scales of 2^shift rows by 128 columns."""
     scales = _read(address, code, _counts(values.shape, 1 << shift, 128), strides)

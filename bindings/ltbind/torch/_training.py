@@ -1,0 +1,167 @@
+"""The three products of a training step in FP8: values in e4m3, and gradients in e5m2.
+
+Each tensor enters two products, which contract different axes, so it is quantised for both at
+once. The forward pass saves x and the weight in 8 bits, as the backward pass reads them.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import ltbind
+from ltbind.torch import _operators
+from ltbind.torch._formats import BLOCK, FORMATS
+
+_VALUES, _GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
+_ROWS = 16  # the library contracts multiples of this
+
+_Quantized = tuple[Tensor, Tensor]
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str, dtype: Any) -> Tensor:
+    learns = torch.is_grad_enabled()
+    wanted = learns and x.requires_grad, learns and weight.requires_grad
+    bias = None if bias is None else bias.to(dtype)
+    call = _forward_operator if _operators.is_watched(x) else _with_gradients
+    return call(x, weight, bias, format, dtype, *wanted)[0]
+
+
+def _modes(format: str) -> tuple[Any, str]:
+    return FORMATS[format].input_mode, FORMATS[format].weight_mode
+
+
+def _rows(x: Tensor) -> Tensor:
+    """As a matrix, with rows of zeros up to a count that can be contracted without more copies."""
+    x = x.reshape(-1, x.shape[-1])
+    return F.pad(x, (0, 0, 0, -len(x) % _ROWS)) if len(x) % _ROWS else x
+
+
+def _quantized(
+    x: Tensor, dtype: torch.dtype, mode: str, along_rows: bool, along_columns: bool
+) -> tuple[_Quantized, _Quantized]:
+    """To contract its last axis, and its first. What is not wanted is empty."""
+    if along_rows and along_columns:
+        return ltbind.quantize_both(x, dtype, mode=mode)
+    first, second = (
+        ltbind.quantize(x, dtype, mode=mode, axis=axis) if wanted else _nothing(x)
+        for axis, wanted in ((1, along_rows), (0, along_columns))
+    )
+    return first, second
+
+
+def _nothing(like: Tensor) -> _Quantized:
+    return like.new_empty(0), like.new_empty(0)
+
+
+def _turned(quantized: _Quantized) -> _Quantized:
+    values, scale = quantized
+    return values.T, scale.t()
+
+
+def _product(
+    a: _Quantized, b: _Quantized, modes: tuple[str, str], out: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`out` may have more axes, and lack the rows of zeros."""
+    (values, scale), matrix = a, out.view(-1, out.shape[-1]) if out.ndim != 2 else out
+    if len(matrix) < len(values):
+        values, scale = values[: len(matrix)], scale[: len(matrix)] if scale.ndim else scale
+    scales = ltbind.ScaleSet(scale, b[1], a_mode=modes[0], b_mode=modes[1])
+    ltbind.matmul(values, b[0], bias=bias, scales=scales, out=matrix)
+    return out
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    format: str,
+    dtype: torch.dtype,
+    for_dx: bool,
+    for_dw: bool,
+) -> tuple[Tensor, ...]:
+    modes = _modes(format)
+    a, saved_x = _quantized(_rows(x), _VALUES, modes[0], True, for_dw)
+    b, saved_weight = _quantized(weight, _VALUES, modes[1], True, for_dx)
+    y = _product(a, _turned(b), modes, x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype), bias)
+    return y, *saved_x, *saved_weight
+
+
+def _fake_forward(
+    x: Tensor, weight: Tensor, bias: Any, format: str, dtype: Any, for_dx: bool, for_dw: bool
+) -> tuple[Tensor, ...]:
+    n, k = weight.shape
+    torch._check(x.shape[-1] == k, lambda: f"{x.shape} does not fit {weight.shape}")
+
+    def saved(rows: int, mode: str) -> _Quantized:
+        down, across = (rows + BLOCK - 1) // BLOCK, (k + BLOCK - 1) // BLOCK
+        shapes = {"tensor": (), "vector": (k,), "1x128": (down, k), "128x128": (across, down)}
+        scale = x.new_empty(shapes[mode], dtype=torch.float32)
+        return x.new_empty((k, rows), dtype=_VALUES).T, scale.T if mode == "128x128" else scale
+
+    modes, rows = _modes(format), (x.numel() // k + _ROWS - 1) // _ROWS * _ROWS
+    return (
+        x.new_empty((*x.shape[:-1], n), dtype=dtype),
+        *(saved(rows, modes[0]) if for_dw else _nothing(x)),
+        *(saved(n, modes[1]) if for_dx else _nothing(weight)),
+    )
+
+
+def _gradients(
+    dy: Tensor, saved: list[Tensor], format: str, x_dtype: torch.dtype, weight_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    x, x_scale, weight, weight_scale = saved
+    dx, dw = _fake_gradients(dy, saved, format, x_dtype, weight_dtype)
+    modes, for_dx, for_dw = _modes(format), weight.ndim == 2, x.ndim == 2
+    a, turned = _quantized(_rows(dy), _GRADIENTS, modes[0], for_dx, for_dw)
+    if for_dx:
+        _product(a, (weight, weight_scale), modes, dx)
+    if for_dw:
+        _product(_turned(turned), (x, x_scale), (modes[0], modes[0]), dw)
+    return dx, dw
+
+
+def _fake_gradients(
+    dy: Tensor, saved: list[Tensor], format: str, x_dtype: torch.dtype, weight_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    x, _, weight, _ = saved
+    *leading, n = dy.shape
+    dx = dy.new_empty((*leading, weight.shape[1]) if weight.ndim == 2 else 0, dtype=x_dtype)
+    return dx, dy.new_empty((n, x.shape[1]) if x.ndim == 2 else 0, dtype=weight_dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, weight, _, format, _, *ctx.wanted = inputs
+    ctx.options = format, x.dtype, weight.dtype
+    ctx.save_for_backward(*output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    if dy is None:
+        return (None,) * 7
+    if torch.is_grad_enabled():
+        raise RuntimeError("a layer with train=True has no second derivative: drop create_graph")
+    if any(needed > kept for needed, kept in zip(ctx.needs_input_grad, ctx.wanted, strict=False)):
+        raise RuntimeError("this call of a layer with train=True was traced without its gradients")
+    call = _gradients_operator if _operators.is_watched(dy) else _gradients
+    dx, dw = call(dy, [*ctx.saved_tensors], *ctx.options)
+    bias = dy.reshape(-1, dy.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
+    return dx if ctx.wanted[0] else None, dw if ctx.wanted[1] else None, bias, *[None] * 4
+
+
+_forward_operator = _operators.define(
+    "training_linear(Tensor x, Tensor weight, Tensor? bias, str format, ScalarType dtype, "
+    "bool for_dx, bool for_dw) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+)
+_gradients_operator = _operators.define(
+    "training_gradients(Tensor dy, Tensor[] saved, str format, ScalarType x_dtype, "
+    "ScalarType weight_dtype) -> (Tensor, Tensor)",
+    _gradients,
+    _fake_gradients,
+)
+_with_gradients = _operators.differentiate(_forward_operator, _forward, _save, _backward)

@@ -1,0 +1,202 @@
+"""A converted layer computes what its format says, and behaves as a module."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import ltbind
+from ltbind.torch import Linear, convert, restore
+from ltbind.torch._formats import FORMATS
+
+each_format = pytest.mark.parametrize("format", FORMATS)
+
+
+def plain(device, dtype=torch.bfloat16, sizes=(272, 136)):
+    return nn.Linear(*sizes, device=device, dtype=dtype)
+
+
+def error(y, expected):
+    return float(((y.double() - expected.double()).norm() / expected.double().norm()).detach())
+
+
+def rounded(x, dtype, mode):
+    """A matrix after quantising, in float64."""
+    values, scale = ltbind.quantize(x.detach(), dtype, mode=mode)
+    if mode == "128x128":
+        scale = scale.repeat_interleave(128, 0)[: len(x)]
+    if mode.endswith("x128"):
+        scale = scale.repeat_interleave(128, 1)[:, : x.shape[1]]
+    return values.double() * (scale[:, None] if mode == "vector" else scale).double()
+
+
+@each_format
+@pytest.mark.parametrize("leading", [(), (3,), (2, 45)])
+@pytest.mark.parametrize("sizes", [(512, 256), (100, 51)])
+def test_it_multiplies_what_its_format_says(device, format, leading, sizes):
+    layer, form = plain(device, sizes=sizes), FORMATS[format]
+    x = torch.randn(*leading, sizes[0], device=device, dtype=torch.bfloat16)
+    rows = x.reshape(-1, sizes[0])
+    rows = rounded(rows, form.dtype, form.input_mode) if form.input_mode else rows.double()
+    expected = rows @ rounded(layer.weight, form.dtype, form.weight_mode).T + layer.bias.double()
+    y = convert(layer, format)(x)
+    assert (y.dtype, y.shape) == (x.dtype, (*leading, sizes[1]))
+    assert error(y, expected.view(y.shape)) < 4e-3
+
+
+@each_format
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_its_weight_is_what_quantize_gives(device, format, dtype):
+    layer, form = plain(device, dtype).requires_grad_(False), FORMATS[format]
+    layer.weight[3] = 0
+    values, scale = ltbind.quantize(layer.weight, form.dtype, mode=form.weight_mode)
+    state = convert(layer, format).state_dict()
+    assert [*state] == ["weight", "bias", "weight_scale"]
+    assert torch.equal(state["weight"].float(), values.float())
+    assert torch.equal(state["weight_scale"].flatten(), scale.flatten())
+    assert isinstance(layer, nn.Linear) and f"format={format!r}" in repr(layer)
+    assert layer(torch.ones(2, 272, device=device, dtype=dtype)).dtype == dtype
+
+
+def saved_and_loaded(layer):
+    torch.save(layer, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@each_format
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), saved_and_loaded]
+)
+def test_a_copy_is_whole_and_apart(device, format, duplicate):
+    model = convert(nn.Sequential(plain(device)), format)
+    x = torch.randn(5, 272, device=device, dtype=torch.bfloat16)
+    expected, other = model(x), duplicate(model)
+    assert isinstance(model[0].weight, nn.Parameter) and isinstance(other[0].weight, nn.Parameter)
+    model[0].weight.data.view(torch.uint8).zero_()
+    assert torch.equal(other(x), expected)
+    assert torch.equal(model(x), model[0].bias.expand(5, -1))
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(model(x), expected)
+
+
+@each_format
+@pytest.mark.parametrize(
+    "cast", [nn.Module.half, lambda x: x.to(torch.float16), lambda x: x.type(torch.float16)]
+)
+def test_a_cast_spares_the_weight_and_the_scales(device, format, cast):
+    layer = convert(plain("cpu", torch.float32), format)
+    before = copy.deepcopy(layer.state_dict())
+    cast(layer).to(device)
+    assert (layer.compute_dtype, layer.bias.dtype) == (torch.float16, torch.float16)
+    for name in ("weight", "weight_scale"):
+        own = getattr(layer, name)
+        assert own.dtype == before[name].dtype and own.device.type == device
+        assert torch.equal(own.cpu().float(), before[name].float())
+    assert restore(layer).weight.dtype == torch.float16
+
+
+@each_format
+def test_autocast_chooses_the_result_s_dtype(device, format):
+    layer, x = plain(device, torch.float32), torch.randn(40, 272, device=device)
+    expected = layer(x)
+    with torch.autocast(device, torch.bfloat16):
+        y = convert(layer, format)(x.requires_grad_())
+    assert y.dtype == torch.bfloat16 and error(y, expected) < 0.05
+    y.sum().backward()
+    assert x.grad.dtype == layer.bias.grad.dtype == torch.float32
+
+
+def test_a_layer_converted_in_inference_mode_still_passes_gradients(device):
+    layer, x = plain(device), torch.randn(4, 272, device=device, dtype=torch.bfloat16)
+    with torch.inference_mode():
+        expected = convert(layer)(x)
+    y = layer(x.requires_grad_())
+    y.sum().backward()
+    assert torch.equal(y, expected) and x.grad.any()
+
+
+@each_format
+@pytest.mark.parametrize("assign", [False, True])
+def test_it_loads_its_own_state_or_a_floating_point_one(device, format, assign):
+    source = plain(device)
+    floating = copy.deepcopy(source.state_dict())
+    x = torch.randn(5, 272, device=device, dtype=torch.bfloat16)
+    for state in (floating, convert(source, format).state_dict()):
+        layer = Linear(272, 136, True, "meta" if assign else device, torch.bfloat16, format=format)
+        layer.load_state_dict(state, assign=assign)
+        assert torch.equal(layer(x), source(x))
+    assert [*floating] == ["weight", "bias"] and floating["weight"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "train"),
+    [
+        ("int8", "fp8", False),
+        ("fp8", "int8-weight", False),
+        ("fp8-block", "fp8", False),
+        ("fp8", "fp8-tensor", False),
+        ("fp8", "fp8", True),
+    ],
+)
+def test_another_format_s_state_is_refused_before_anything_is_copied(theirs, ours, train):
+    def model():
+        return nn.Sequential(nn.Embedding(4, 272), plain("cpu"))
+
+    target = convert(model(), ours, train=train)
+    before = copy.deepcopy(target.state_dict())
+    with pytest.raises(ValueError, match=rf"1\.weight is .* not the state of a layer .* '{ours}'"):
+        target.load_state_dict(convert(model(), theirs).state_dict())
+    assert all(torch.equal(x.float(), before[k].float()) for k, x in target.state_dict().items())
+
+
+def test_an_8_bit_weight_without_its_scale_is_refused():
+    layer = convert(plain("cpu"))
+    with pytest.raises(ValueError, match="with no scale"):
+        layer.load_state_dict({"weight": layer.weight}, strict=False)
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8-tensor", "fp8-block", "int8"])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_calibrated_scale_is_state_and_saturates(device, format, rows):
+    source, layer = convert(plain(device), format), convert(plain(device), format)
+    source.input_scale = torch.tensor([1 / (127 if format == "int8" else 448)], device=device)
+    layer.load_state_dict(source.state_dict())
+    x = torch.ones(rows, 272, device=device, dtype=torch.bfloat16)
+    assert torch.equal(layer.half().bfloat16()(9 * x), layer(x))
+    assert error(layer(x), restore(source)(x)) < 6e-3
+    with pytest.raises(ValueError, match="input_scale is calibrated"):
+        convert(plain(device), "fp8-weight")._check_state({"input_scale": layer.input_scale}, "")
+
+
+@each_format
+def test_gradients_reach_the_input_and_the_bias(device, format):
+    layer = convert(plain(device, torch.float32), format)
+    x, dy = torch.randn(2, 7, 272, device=device), torch.randn(2, 7, 136, device=device)
+    found, expected = (
+        torch.autograd.grad(own(x.requires_grad_()).mul_(2), (x, own.bias), dy)
+        for own in (layer, restore(copy.deepcopy(layer)))
+    )
+    assert max(map(error, found, expected)) < 1e-5
+
+
+def test_misuse_is_explained(device):
+    layer, x = convert(plain(device)), torch.randn(4, 272, device=device)
+    with pytest.raises(TypeError, match="name the layer in convert's skip"):
+        layer(x.to(layer.weight.dtype))
+    with pytest.raises(ValueError, match=r"needs \[\.\.\., 272\]"):
+        layer(x[:, :16])
+    with pytest.raises(RuntimeError, match="train=True"):
+        layer.requires_grad_()(x)
+    layer.weight = nn.Parameter(torch.randn(136, 272, device=device), requires_grad=False)
+    with pytest.raises(TypeError, match=r"has become torch\.float32"):
+        layer(x)
+
+
+def test_a_layer_on_the_meta_device_gives_shapes_and_can_be_initialised(device):
+    layer = Linear(272, 136, device="meta", format="int8")
+    assert layer(torch.empty(3, 272, device="meta")).shape == (3, 136)
+    layer.to_empty(device=device).reset_parameters()
+    assert 0.9 < restore(layer).weight.abs().max() * 272**0.5 < 1.001
