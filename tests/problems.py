@@ -36,7 +36,7 @@ def laid_out(random, x, *, written=False):
     return view
 
 
-def check(gpu, random, shape=None, dtype=None, tune=False):
+def check(gpu, random, shape=None, dtype=None, tune=False, sparse_fp8=True):
     """Draw one problem and run it. Returns "right" or "refused"; anything else raises."""
     m, n, k = shape or (pick(random, SIZES) for _ in range(3))
     dtype = pick(random, DTYPES) if dtype is None else dtype
@@ -48,7 +48,7 @@ def check(gpu, random, shape=None, dtype=None, tune=False):
     def put(x, **how):
         return gpu.put(laid_out(random, x, **how))
 
-    sparse = dtype.itemsize <= 2 and chance(0.25)
+    sparse = dtype.itemsize <= 2 and chance(0.25) and (sparse_fp8 or dtype not in (E4M3, E5M2))
     a_batch, b_batch = pick(
         random, [((), ())] * 5 + [((3,), ()), ((2,), (2,)), ((2, 1), (3,)), ((), (2,))]
     )

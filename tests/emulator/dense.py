@@ -10,7 +10,25 @@ from emulator.storage import Matrix
 COMPUTE = {"f16": 64, "f32": 68, "pedantic": 69, "as_f16": 74, "as_bf16": 75, "tf32": 77}
 COMPUTE |= {"f64": 70, "i32": 72}
 SCALE_MODES = {"tensor": 0, "vec16": 1, "vec32": 2, "vector": 3, "1x128": 4, "128x128": 5}
-BIAS, GELU = 4, 32
+SCALE_MODES |= {"each": 6}
+RELU, BIAS, DRELU, BGRAD, GELU, DGELU, AUX, BGRADA, BGRADB = (2 << bit for bit in range(9))
+
+
+def heuristic(device, desc, layouts, workspace, alignments=(), averages=()):
+    """The first algorithm that is offered."""
+    preference = device.create("MatmulPreference")
+    device.set("MatmulPreference", preference, 1, workspace, "u8")
+    device.set("MatmulPreference", preference, 3, 2)  # partial sums keep the compute type
+    for attribute, alignment in enumerate(alignments, 5):
+        device.set("MatmulPreference", preference, attribute, alignment)
+    for attribute, average in enumerate(averages, 13):
+        device.set("MatmulPreference", preference, attribute, average, "u8")
+    result, count = np.zeros(12, np.uint64), np.zeros(1, np.int32)
+    name = "cublasLtMatmulAlgoGetHeuristic"
+    device.call(name, device.lt, desc, *layouts, preference, 1, result, count)
+    if not count[0]:
+        raise Refusal(name, 0)
+    return result
 
 
 @dataclass
@@ -60,14 +78,17 @@ class Dense:
     def run(self, device, answer):
         random = np.random.RandomState(self.seed)
         matrices = self.matrices()
-        layouts = [matrix.layout(device) for matrix in matrices]
+        layouts = self._layouts(device, matrices)
         desc, amax = self._describe(device, random)
+        outputs = self._describe_more(device, random, desc)
         algo = 0
         if self.fault != "no_algo":
-            algo = self._heuristic(device, desc, matrices, layouts)
+            told = [] if self.fault == "untold_alignment" else matrices
+            algo = heuristic(device, desc, layouts, self.workspace, [x.alignment for x in told])
         if not self.launch:
             return
-        a, b, c, d = (matrix.fill(device, random, centre=self.centre) for matrix in matrices)
+        addresses = [matrix.fill(device, random, centre=self.centre) for matrix in matrices]
+        a, b, c, d = self._arguments(device, matrices, addresses)
         c = {"own": c, "d": d, "null": 0}[self.c_is]
         alpha, beta = self._alpha_beta(device, random)
         la, lb, lc, ld = layouts
@@ -87,8 +108,9 @@ class Dense:
                 workspace += 4
         operands = (alpha, a, la, b, lb, beta, c, lc, d, ld)
         device.call("cublasLtMatmul", device.lt, desc, *operands, algo, workspace, size, 0)
-        exact = not self.epilogue & GELU
-        answer["d"] = summary(device.get(d, matrices[3].dtype, matrices[3].count), exact)
+        exact = not self.epilogue & (GELU | DGELU)
+        answer["d"] = summary(device.get(addresses[3], matrices[3].dtype, matrices[3].count), exact)
+        answer |= {name: summarise() for name, summarise in outputs.items()}
         if amax:
             answer["amax"] = summary(device.get(amax, "f32", 1), exact=False)[:1]
 
@@ -115,7 +137,8 @@ class Dense:
             bias = integers(random, self.bias_data, 4 * (self.m + self.batch * self.bias_stride), 4)
             put(8, address(bias, self.bias_offset), "u8")
         for attribute, mode in enumerate(self.modes.split(), 31):
-            put(attribute, SCALE_MODES[mode])
+            if mode != "tensor":  # the default, and all there is before 12.8
+                put(attribute, SCALE_MODES[mode])
         count = self.batch * (max(self.m, self.n) + 4) * (self.k // 128 + 4)
         for attribute, name in enumerate("abcd", 17):
             if name in self.scales:
@@ -126,19 +149,16 @@ class Dense:
             put(21, amax, "u8")
         return desc, amax
 
-    def _heuristic(self, device, desc, matrices, layouts):
-        preference = device.create("MatmulPreference")
-        device.set("MatmulPreference", preference, 1, self.workspace, "u8")
-        device.set("MatmulPreference", preference, 3, 2)  # partial sums keep the compute type
-        if self.fault != "untold_alignment":
-            for attribute, matrix in enumerate(matrices, 5):
-                device.set("MatmulPreference", preference, attribute, matrix.alignment)
-        result, count = np.zeros(12, np.uint64), np.zeros(1, np.int32)
-        name = "cublasLtMatmulAlgoGetHeuristic"
-        device.call(name, device.lt, desc, *layouts, preference, 1, result, count)
-        if not count[0]:
-            raise Refusal(name, 0)
-        return result
+    def _layouts(self, device, matrices):
+        return [matrix.layout(device) for matrix in matrices]
+
+    def _arguments(self, device, matrices, addresses):
+        """What the call takes for the matrices at these addresses."""
+        return addresses
+
+    def _describe_more(self, device, random, desc):
+        """Returns further outputs by name, each as a function that summarises it."""
+        return {}
 
     def _alpha_beta(self, device, random):
         alpha, beta = (np.array([x]).astype(DTYPE[self.scale]) for x in (self.alpha, self.beta))

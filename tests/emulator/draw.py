@@ -5,10 +5,12 @@ Nothing is drawn that is known to crash the real libraries.
 
 import random
 
-from emulator.dense import BIAS, Dense
+from emulator.batches import Grouped, PointerBatch
+from emulator.dense import AUX, BIAS, DGELU, GELU, Dense
 from emulator.device import DTYPE
 from emulator.sparse import Prune, Sparse
 from emulator.storage import COL, COL32, ROW, Storage
+from emulator.training import GRADIENTS, Training
 from emulator.transform import Transform
 
 FP8 = ("e4m3", "e5m2")
@@ -174,6 +176,111 @@ class Draw(random.Random):
         ):
             p.scales += name * (self.random() < odds)
         p.scale_offset = self.pick(1, 2, 4) if self.odd(0.08) else 0
+
+    def training(self):
+        p = Training(**vars(self.dense()))
+        p.epilogue = self.pick(130, 134, 136, 152, 160, 164, 192, 208, 256, 512)
+        if self.odd(0.04):
+            p.epilogue = self.pick(1, 2, 32, 8, 64, 128, 132, 140, 162, 258, 260, 768)
+        ta, _, tc, td = p.types.split()
+        fp8, gelu = ta in FP8, p.epilogue & (GELU | DGELU)
+        if p.epilogue >= 256 and not fp8 and not self.odd(0.3):
+            p.ops = "N" + p.ops[1] if p.epilogue == 256 else p.ops[0] + "T"
+            p.a, p.b = (Storage(*x)._replace(pad=self.pick(0, 0, 0, 8, 32)) for x in (p.a, p.b))
+        p.bias_type, p.bias_offset, p.bias_stride = None, 0, 0
+        if p.epilogue & (BIAS | GRADIENTS):
+            p.bias_data = ("f16" if tc == "f16" else "bf16") if fp8 else td
+            if self.odd(0.3):
+                p.bias_data = p.bias_type = self.pick("f16", "bf16", "f32", "f32")
+            elif self.random() < 0.5:
+                p.bias_type = p.bias_data
+            p.bias_offset = self.pick(1, 2, 4, 8, None) if self.odd(0.12) else 0
+            if p.batch > 1:
+                p.bias_stride = self.pick(0, 260) if self.odd(0.2) else 256
+        if not p.epilogue & AUX and not self.odd(0.05):
+            p.aux_offset = None
+            return p
+        p.aux_data = tc
+        if self.odd(0.6 if fp8 else 0.2) if gelu else self.odd(0.04):
+            p.aux_data = p.aux_type = self.pick(td, tc, "f16", "bf16", "f32", "e4m3", "e4m3")
+        unit = 8 if gelu else 128
+        p.aux_pad = self.pick(-unit, 1, 4, 8, 64) if self.odd(0.12) else self.pick(0, 0, 128)
+        p.aux_offset = self.pick(2, 4, 8, 16, 32, None) if self.odd(0.15) else 0
+        if p.batch > 1:
+            p.aux_gap = self.pick(None, -unit, 4, 8, 64) if self.odd(0.4) else self.pick(0, 128)
+        for name in "sy":
+            p.scales += name * (self.random() < (0.6 if p.aux_type in FP8 else 0.03))
+        return p
+
+    def pointer_batch(self):
+        p = PointerBatch(**vars(self.dense()))
+        p.batch = self.pick(1, 2, 3, 3, 5)
+        p.a, p.b, p.c, p.d = (Storage(*x)._replace(batch=None) for x in (p.a, p.b, p.c, p.d))
+        if not self.odd(0.15):
+            p.epilogue = 1
+        if p.modes != "tensor tensor" and not self.odd(0.3):
+            p.modes = "tensor tensor"
+        if self.odd(0.1):
+            p.arrays = self.pick("a", "ab", "abd", "cd", "acd")
+        p.array_offset = self.pick(1, 1, 2) if self.odd(0.3) else 0
+        p.keeps_stride = self.odd(0.2)
+        return p
+
+    def grouped(self):
+        p = Grouped(seed=self.getrandbits(16))
+        fp8 = self.random() < 0.5
+        ta = tb = self.pick("bf16", "f16")
+        tc = td = self.pick(ta, ta, "f32")
+        if fp8:
+            ta, tb = self.pick("e4m3", "e4m3", "e5m2"), self.pick("e4m3", "e4m3", "e4m3", "e5m2")
+            tc = td = self.pick("bf16", "bf16", "f16", "f32")
+            td = "e4m3" if self.odd(0.1) else td
+            p.scales = self.pick("a", "", "abc", "abd", "abx") if self.odd(0.3) else "ab"
+            p.modes = self.pick(
+                *("tensor tensor", "tensor tensor", "each each", "each each"),
+                *("1x128 1x128", "1x128 128x128", "128x128 1x128"),
+            )
+            p.fast_accum = int(self.random() < 0.2)
+        p.types = f"{ta} {tb} {tc} {td}"
+        if self.odd(0.2 if fp8 else 0.02):
+            modes = ("tensor", "each", "vector", "vector", "1x128", "128x128", "vec32")
+            p.modes = f"{self.choice(modes)} {self.choice(modes)}"
+        if self.odd(0.08):
+            ab, cd, p.compute, p.scale = self.choice(DENSE_TYPES)
+            p.types = f"{ab} {ab} {cd} {cd}"
+        if self.odd(0.03):
+            p.compute = self.pick("tf32", "pedantic", "as_bf16")
+        if self.odd(0.1 if fp8 else 1.5):
+            p.ops = self.choice("NTNTC") + self.choice("NT")
+        blocks = "128" in p.modes
+        columns = (0, 4, 8, 20, 144) if blocks else (0, 1, 3, 16, 17, 40)
+        p.sizes = [
+            (
+                self.pick(16, 32, 48, 144, 0 if self.odd(0.2) else 16),
+                self.pick(0, 16, 32, 48) if p.ops[1] != "N" else self.choice(columns),
+                self.pick(128, 256, 640) if blocks else self.pick(16, 32, 64, 16 * self.odd(1)),
+            )
+            for _ in range(self.pick(1, 2, 3, 5))
+        ]
+        p.pad = self.pick(0, 0, 16)
+        p.row_major = self.pick("a", "b", "cd", "abcd") if self.odd(0.08) else ""
+        p.wide = self.pick("", "", "sizes ld", "sizes", "ld")
+        p.alpha, p.beta = self.pick(1, 1, 2, -1), self.pick(0, 0, 1, -2)
+        p.c_is = self.pick("own", "own", "d" if tc == td else "own")
+        if self.odd(0.05 if p.beta else 0.3):
+            p.c_is = "null"
+        p.pointer_mode = self.pick(2, 3, 4) if self.odd(0.04) else self.pick(0, 1)
+        p.each_factor = self.pick("a", "b", "ab") if self.odd(0.08) else ""
+        p.epilogue = self.pick(2, 4, 4, 32) if self.odd(0.08) else 1
+        p.workspace = self.pick(0, 256, 1024, 1 << 16, 1 << 20) if self.odd(0.2) else p.workspace
+        p.array_offset = self.pick(1, 1, 2) if self.odd(0.3) else 0
+        p.alignment = self.pick(2, 8, 16, 16) if self.odd(0.15) else 256
+        if self.odd(0.3):
+            p.fault = self.pick(
+                *("no_algo", "no_algo", "no_averages", "no_averages", "small_workspace"),
+                *("count", "plain_a", "null_rows", "null_ld", "one_wide", "null_a"),
+            )
+        return p
 
     def transform(self):
         dtype = self.pick("f32", "f16", "bf16", "i8", "i32", "f64", "c64", "c128", "f32", "f16")

@@ -6,6 +6,7 @@ import numpy as np
 
 from emulator.device import CODE, DTYPE, WORKSPACE_BYTES, integers, powers_of_two, summary
 from emulator.storage import COL, ROW, Matrix
+from ltbind import splt
 
 COMPUTE = {"i32": 0, "f16": 1, "f32": 2}
 
@@ -137,7 +138,9 @@ class Sparse:
     def _plan(self, device, desc):
         selection, plan = device.struct(), device.struct()
         device.call("cusparseLtMatmulAlgSelectionInit", device.splt, selection, desc, 0)
-        device.cleanup.callback(device.status, "cusparseLtMatmulAlgSelectionDestroy", selection)
+        device.cleanup.callback(id, selection)  # the plan points to it
+        if splt.library.has(destroy := "cusparseLtMatmulAlgSelectionDestroy"):
+            device.cleanup.callback(device.status, destroy, selection)
         if self.config is not None:
             assign(device, "MatmulAlg", selection, 0, self.config)
         if self.split_k is not None:
@@ -175,7 +178,8 @@ class Sparse:
         b = 0 if self.fault == "null_b" else b
         operands = (alpha, a, b, beta, c, d, device.workspace, 0, 0)
         if self.search:
-            device.call("cusparseLtMatmulSearch", device.splt, plan, *operands)
+            workspace = 0 if self.fault == "search_without_workspace" else device.workspace
+            device.call("cusparseLtMatmulSearch", device.splt, plan, *operands[:6], workspace, 0, 0)
         device.call("cusparseLtMatmul", device.splt, plan, *operands)
 
 

@@ -96,8 +96,8 @@ def test_what_is_not_covered_names_the_function(emulated_gpu):
     with pytest.raises(UnsupportedError, match="cublasLtEmulationDescCreate"):
         lt.emulation_desc_create()
     product = DenseProduct(whole_numbers(0, 4, 4), whole_numbers(1, 4, 4))
-    lt.matmul_desc_set_attribute(product.desc, lt.MatmulDescAttribute.EPILOGUE, lt.Epilogue.DGELU)
-    with pytest.raises(UnsupportedError, match=r"cublasLtMatmul: .*epilogues"):
+    lt.matmul_desc_set_attribute(product.desc, lt.MatmulDescAttribute.FILL_MODE, lt.FillMode.LOWER)
+    with pytest.raises(UnsupportedError, match=r"cublasLtMatmul: .*fill mode"):
         product.run()
 
 

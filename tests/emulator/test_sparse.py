@@ -36,12 +36,15 @@ def test_only_a_pruned_operand_passes_the_check_and_multiplies_right(method, pru
     assert (flag[0] == 0) == np.array_equal(d, a @ b) == prune
 
 
-def test_a_search_picks_a_configuration_and_accumulates_when_c_is_d():
+@pytest.mark.parametrize("has_workspace", [True, False])
+def test_a_search_picks_a_configuration_and_accumulates_when_c_is_d(has_workspace):
     product = SparseProduct(np.float16)
     handle, plan = product.handle, product.plan()
     a, d = np.eye(32, dtype=np.float16), np.zeros((32, 32), np.float16)
     operands = (compressed(product, plan, a), a.ctypes.data, 1.0, d.ctypes.data, d.ctypes.data)
-    splt.matmul_search(handle, plan, 1.0, *operands, driver.mem_alloc(4096), [])
+    splt.matmul_search(
+        handle, plan, 1.0, *operands, driver.mem_alloc(4096) if has_workspace else None, []
+    )
     config = splt.MatmulAlgAttribute.CONFIG_ID
     assert splt.matmul_alg_get_attribute(handle, product.selection, config) != 0
     assert d[0, 0] > 1

@@ -298,5 +298,5 @@ def test_sparse_fp8_on_ada(release, works):
     ],
 )
 def test_features_come_with_a_minor_version(release, feature, present):
-    with posing(cublaslt=release):
+    with lt.library._substituted(lambda name: None, release, "<a release>"):
         assert lt.library.has(feature) is present

@@ -22,6 +22,7 @@ class _Opened(NamedTuple):
     path: str
     via: str
     tried: tuple[str, ...] = ()
+    covers: Callable[[str], bool] | None = None  # of a substitution that lacks part of its release
 
 
 class _Side:
@@ -104,10 +105,10 @@ class Library:
         c_name = facts.INLINE.get(c_name, c_name)
         try:
             if c_name in facts.EXPORTS:
-                return self._epoch.symbols[c_name] is not None
+                return self._epoch.symbols[c_name] is not None and self._covers(c_name)
             if c_name in facts.ENUMERATORS:
                 first, last = facts.ENUMERATORS[c_name]
-                return bool(first <= self._release <= last)
+                return first <= self._release <= last and self._covers(c_name)
         except LibraryNotFoundError:
             return False
         if self is cusparselt and name in (*cusparse._names, *cusparse._facts.PYTHON_NAMES):
@@ -116,6 +117,10 @@ class Library:
             f"{self._source.title} has no {name!r} in any release that ltbind knows."
             + nearest(name, [*self._names, *facts.PYTHON_NAMES])
         )
+
+    def _covers(self, c_name: str) -> bool:
+        covers = self._epoch.opened.covers
+        return covers is None or covers(c_name)
 
     @cached_property
     def _facts(self) -> Any:
@@ -192,9 +197,15 @@ class Library:
         return f"The first release known to export it is {dotted(releases[0])}{last}."
 
     @contextmanager
-    def _substituted(self, resolve: Resolver, version: Version, path: str) -> Iterator[None]:
+    def _substituted(
+        self,
+        resolve: Resolver,
+        version: Version,
+        path: str,
+        covers: Callable[[str], bool] | None = None,
+    ) -> Iterator[None]:
         """Answer this library's calls with `resolve(name)`, where None means not exported."""
-        side = _Side(lambda: _Opened(resolve, version, path, "substitution"))
+        side = _Side(lambda: _Opened(resolve, version, path, "substitution", covers=covers))
         self._switch(lambda: self._sides.append(side))
         try:
             yield

@@ -9,9 +9,25 @@ from ltbind.testing._gpu import require
 from ltbind.testing._memory import read, write
 
 
-def attribute(number: int, code: str, default: float = 0, *, writable: bool = True) -> Any:
+def attribute(
+    number: int,
+    code: str,
+    default: float = 0,
+    *,
+    writable: bool = True,
+    since: tuple[int, ...] = (),
+) -> Any:
     """A field with its enumerator's value and its C type, as a character of the struct module."""
-    return dataclasses.field(default=default, metadata={"c": (number, code, writable)})
+    return dataclasses.field(
+        default=default, metadata={"c": (number, code, writable), "since": since}
+    )
+
+
+@functools.cache
+def numbers_in(kind: Any, release: tuple[int, ...]) -> frozenset[int]:
+    """The attributes that this release has."""
+    facts = (field.metadata for field in dataclasses.fields(kind) if field.metadata)
+    return frozenset(fact["c"][0] for fact in facts if fact["since"] <= release)
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from ltbind._plan import elementwise
 from ltbind._plan.builder import Builder
 from ltbind.testing import _dispatch
 from ltbind.testing._driver import kernels
-from ltbind.testing._gpu import VERSIONS, Gpu
+from ltbind.testing._gpu import Gpu
 
 
 class Emulator(Backend):
@@ -35,10 +35,11 @@ class Emulator(Backend):
     @contextmanager
     def resolving(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for key, version in VERSIONS.items():
+            for key, version in self._gpu.setting.versions.items():
                 resolve = partial(_dispatch.resolve, self._gpu, key)
                 library = libraries.LIBRARIES[key]
-                stack.enter_context(library._substituted(resolve, version, "<emulator>"))
+                covers = partial(_dispatch.covers, key)
+                stack.enter_context(library._substituted(resolve, version, "<emulator>", covers))
             yield
 
     def name_and_l2_size(self, device: int) -> tuple[str, int]:

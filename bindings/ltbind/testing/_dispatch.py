@@ -11,8 +11,9 @@ from importlib import import_module
 from typing import Any
 
 from ltbind._library import libraries
-from ltbind.testing._gpu import VERSIONS, Gpu, NotEmulated, Refusal
+from ltbind.testing._gpu import Gpu, NotEmulated, Refusal
 from ltbind.testing._lt.library import log
+from ltbind.testing._setting import UNCOVERED
 from ltbind.testing._twins import ENTRY_POINTS
 
 _MODULES = {
@@ -42,12 +43,19 @@ def _handler(key: str, name: str) -> Callable[..., Any] | None:
     return None
 
 
+def covers(key: str, name: str) -> bool:
+    """Whether this function or enumerator does more than raise `NotEmulated` or be refused."""
+    if name in libraries.LIBRARIES[key]._facts.EXPORTS:
+        return _handler(key, plain_name(name)) is not None
+    return not UNCOVERED.search(name)
+
+
 @cache
 def fallible_functions() -> frozenset[str]:
     """The emulated functions that return a status."""
     return frozenset(
         plain_name(name)
-        for key in VERSIONS
+        for key in _MODULES
         for library in [getattr(libraries, key)]
         for name, signature in library._facts.SIGNATURES.items()
         if _handler(key, plain_name(name)) and library.ffi.typeof(signature).result.kind == "enum"
@@ -58,7 +66,7 @@ def resolve(gpu: Gpu, key: str, name: str) -> Callable[..., Any] | None:
     """The entry point `name`, or None if the release that we pose as does not export it."""
     library = getattr(libraries, key)
     facts = library._facts
-    if key in ("cublaslt", "cusparselt") and library._release not in facts.EXPORTS.get(name, ()):
+    if key in ("cublaslt", "cusparselt") and not gpu.setting.exports(library, name):
         return None
     ffi, plain = library.ffi, plain_name(name)
     handler = _handler(key, plain) or _missing

@@ -9,6 +9,7 @@ from ltbind._library.errors import nearest
 from ltbind.testing import _dispatch
 from ltbind.testing._backend import Emulator
 from ltbind.testing._gpu import Gpu
+from ltbind.testing._setting import Setting
 
 
 class Emulation:
@@ -57,12 +58,16 @@ class Emulation:
 
 
 @contextmanager
-def emulate() -> Iterator[Emulation]:
+def emulate(
+    *, cublaslt: str = "13.1.0", cusparselt: str = "0.8.0", capability: tuple[int, int] = (9, 0)
+) -> Iterator[Emulation]:
     """Answer cuBLASLt, cuSPARSELt and the driver with NumPy, as an H100 would, in all threads.
 
     Host memory is device memory, so NumPy arrays are operands in place. No driver or NVIDIA
     library is needed. Leaving the block restores the real libraries.
+
+    The arguments choose other releases and another compute capability to stand for.
     """
-    backend = Emulator(gpu := Gpu())
+    backend = Emulator(gpu := Gpu(Setting.parse(cublaslt, cusparselt, capability)))
     with backend.resolving(), context.isolated(backend):
         yield Emulation(gpu)

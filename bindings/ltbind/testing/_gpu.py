@@ -9,13 +9,8 @@ from typing import Any, ClassVar, TypeVar
 
 from ltbind._library.errors import UnsupportedError
 from ltbind.testing import _memory
+from ltbind.testing._setting import Setting
 
-VERSIONS = {
-    "cublaslt": (13, 1, 0),
-    "cusparselt": (0, 8, 0),
-    "cusparse": (12, 6, 3),
-    "cuda": (13, 0, 0),
-}
 SM_COUNT = 132
 
 # Handles are never reused, within or across emulations, so a stale one is always noticed.
@@ -62,7 +57,8 @@ class _Thread(threading.local):
 
 
 class Gpu:
-    def __init__(self) -> None:
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
         self.lock = threading.RLock()  # for the counters: a finalizer may re-enter
         self.created: Counter[str] = Counter()
         self.destroyed: Counter[str] = Counter()
@@ -76,6 +72,7 @@ class Gpu:
         self.clock_ms = 0.0
         self.captures: list[Any] = []
         self.kernels: dict[int, Any] = {}
+        self.grouped_workspaces: set[int] = set()
         self.log_callback = 0
         self.log_mask = 0
         self.blocks: set[int] = set()

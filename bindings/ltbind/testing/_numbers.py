@@ -87,5 +87,11 @@ def to_tf32(values: Array) -> Array:
     return np.where(np.isfinite(values), rounded, values)
 
 
+def gelu_slope(x: Array) -> Array:
+    root = (2 / np.pi) ** 0.5
+    tanh = np.tanh(root * (x + 0.044715 * x * x * x))
+    return np.asarray(0.5 * (1 + tanh + x * (1 - tanh * tanh) * root * (1 + 0.134145 * x * x)))
+
+
 def gelu(x: Array) -> Array:
     return np.asarray(0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))))

@@ -5,11 +5,11 @@ from enum import IntEnum
 from ltbind._generated.cuda_enums import DeviceAttribute, Status
 from ltbind.testing._gpu import SM_COUNT, Gpu, NotEmulated, require
 from ltbind.testing._memory import string_address, write
+from ltbind.testing._setting import HOPPER, SHARED_KIB
 
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_DEVICE = 1, 2, 3, 101
 INVALID_CONTEXT, INVALID_HANDLE, ILLEGAL_STATE = 201, 400, 401
 
-NAME = "NVIDIA H100 (emulated)"
 _ATTRIBUTES = {
     "MAX_THREADS_PER_BLOCK": 1024,
     "MAX_BLOCK_DIM_X": 1024,
@@ -19,15 +19,11 @@ _ATTRIBUTES = {
     "MAX_GRID_DIM_Y": 65535,
     "MAX_GRID_DIM_Z": 65535,
     "MAX_SHARED_MEMORY_PER_BLOCK": 48 << 10,
-    "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 << 10,
-    "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": 228 << 10,
     "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
     "WARP_SIZE": 32,
     "MULTIPROCESSOR_COUNT": SM_COUNT,
     "L2_CACHE_SIZE": 50 << 20,
     "UNIFIED_ADDRESSING": 1,
-    "COMPUTE_CAPABILITY_MAJOR": 9,
-    "COMPUTE_CAPABILITY_MINOR": 0,
 }
 
 
@@ -82,16 +78,25 @@ def cuDeviceGetCount(gpu: Gpu, out: int) -> None:
 def cuDeviceGetName(gpu: Gpu, out: int, size: int, device: int) -> None:
     _require_device(gpu, device)
     require(size > 0, INVALID_VALUE)
-    name = NAME.encode()[: size - 1]
+    capability = gpu.setting.capability
+    model = "H100" if capability == HOPPER else "sm_{}{}".format(*capability)
+    name = f"NVIDIA {model} (emulated)".encode()[: size - 1]
     give(out, f"{len(name) + 1}s", name)
 
 
 def cuDeviceGetAttribute(gpu: Gpu, out: int, attribute: int, device: int) -> None:
     _require_device(gpu, device)
     name = _name(DeviceAttribute, attribute)
-    if name not in _ATTRIBUTES:
+    major, minor = gpu.setting.capability
+    values = _ATTRIBUTES | {
+        "COMPUTE_CAPABILITY_MAJOR": major,
+        "COMPUTE_CAPABILITY_MINOR": minor,
+        "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": SHARED_KIB[major, minor] << 10,
+        "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": (SHARED_KIB[major, minor] + 1) << 10,
+    }
+    if name not in values:
         raise NotEmulated(f"the emulator has no value for {name}.")
-    give(out, "i", _ATTRIBUTES[name])
+    give(out, "i", values[name])
 
 
 def cuDevicePrimaryCtxRetain(gpu: Gpu, out: int, device: int) -> None:

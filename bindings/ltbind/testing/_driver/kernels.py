@@ -10,6 +10,7 @@ from ltbind.testing import _memory
 from ltbind.testing._driver.device import INVALID_HANDLE, INVALID_VALUE
 from ltbind.testing._driver.streams import submit
 from ltbind.testing._gpu import Gpu, NotEmulated, require
+from ltbind.testing._setting import SHARED_KIB
 from ltbind.testing._twins import TWINS
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
@@ -43,7 +44,7 @@ def cuFuncSetAttribute(gpu: Gpu, handle: int, attribute: int, value: int) -> Non
     kernel = _kernel(gpu, handle)
     require(attribute >= _MAX_DYNAMIC_SHARED_SIZE_BYTES, INVALID_VALUE)  # the rest are read-only
     if attribute == _MAX_DYNAMIC_SHARED_SIZE_BYTES:
-        require(0 <= value <= 227 << 10, INVALID_VALUE)
+        require(0 <= value <= SHARED_KIB[gpu.setting.capability] << 10, INVALID_VALUE)
         kernel.shared_limit = value
 
 

@@ -12,7 +12,7 @@ from dataclasses import astuple, dataclass
 from ltbind.testing._attributes import attribute
 from ltbind.testing._gpu import SM_COUNT, Gpu, NotEmulated, Refusal, require
 from ltbind.testing._lt import problem, rules
-from ltbind.testing._lt.descriptors import Preference, get_attribute, set_attribute
+from ltbind.testing._lt.descriptors import GROUPED, Preference, get_attribute, set_attribute
 from ltbind.testing._lt.library import INVALID_VALUE, NOT_SUPPORTED, Handle, give
 from ltbind.testing._lt.matrices import stride_alignment
 from ltbind.testing._lt.problem import Problem
@@ -65,7 +65,7 @@ class Algo:
 
     def _blocks(self, p: Problem) -> int:
         rows, cols = _TILES[self.tile]
-        return -(-p.d.rows // rows) * -(-p.d.cols // cols) * p.d.batch
+        return max(-(-p.d.rows // rows) * -(-p.d.cols // cols), 1) * p.d.batch
 
     def waves(self, p: Problem) -> float:
         return self._blocks(p) * self.splits / SM_COUNT
@@ -98,6 +98,10 @@ def check_algo(algo: Algo, p: Problem, pointer_alignments: tuple[int, ...]) -> N
         require(reduces and algo.splits <= p.k, NOT_SUPPORTED, "unsupported split-K")
         whole = p.desc.amax or p.desc.a_mode in (problem.VEC128, problem.BLOCK128)
         require(not whole, NOT_SUPPORTED, "no split-K with amax or block scales")
+    check_alignment(algo, p, pointer_alignments)
+
+
+def check_alignment(algo: Algo, p: Problem, pointer_alignments: tuple[int, ...]) -> None:
     needed = [16] * 4 if algo.id == FAST else rules.least_alignments(p)
     available = map(min, pointer_alignments, map(stride_alignment, p.layouts))
     for name, have, need in zip("ABCD", available, needed, strict=True):
@@ -113,7 +117,7 @@ def choose(p: Problem, preference: Preference) -> list[Algo]:
         splits += itertools.product(_SPLITS, schemes)
     offered, refusal = [], Refusal(NOT_SUPPORTED, "no algorithm meets the preference")
     is_vector = min(p.d.rows, p.d.cols) == 1 and STORAGE[p.a.dtype].itemsize > 1
-    for family in (FAST, VECTOR if is_vector else GENERAL):
+    for family in [FAST] if p.d.batch_mode == GROUPED else [FAST, VECTOR if is_vector else GENERAL]:
         for tile, split in itertools.product(_FAMILY_TILES[family], splits):
             algo = Algo(family, tile, *split, stages=_STAGES[family][-1], types=p.types)
             try:
@@ -206,7 +210,11 @@ def cublasLtMatmulAlgoCapGetAttribute(
 ) -> None:
     algo = Algo.read(address)
     require(algo.id in _STAGES and rules.has_types(*algo.types), INVALID_VALUE, "unknown algorithm")
-    scalars = {0: 1, 1: 7, 2: 1, 3: 1, 4: 1, 5: 0, 7: 0, 10: 0, 11: 3, 12: 39, 14: 0, 21: 0, 22: 0}
+    scalars = {0: 1, 1: 7, 2: 1, 3: 1, 4: 1, 5: 0, 7: 0, 10: 0, 11: 3, 12: 1023, 14: 0}
+    if gpu.setting.cublaslt >= (12, 9):
+        scalars |= {21: 1, 22: 0}  # pointer arrays, emulation
+    if gpu.setting.cublaslt >= (13, 2):
+        scalars[23] = algo.id == FAST  # groups
     for number, dtype in enumerate(algo.types[2:], 16):  # MIN_ALIGNMENT_A_BYTES and on
         scalars[number] = 16 if algo.id == FAST else STORAGE[dtype].itemsize
     lists = {6: _FAMILY_TILES[algo.id], 13: tuple(filter(None, _STAGES[algo.id]))}

@@ -9,6 +9,9 @@ from ltbind.testing._attributes import attribute
 from ltbind.testing._gpu import Gpu, Native, require
 from ltbind.testing._lt.library import ALLOC_FAILED, INVALID_VALUE, give
 
+STRIDED, POINTER_ARRAY, GROUPED = range(3)
+INVARIANCE_UNSET = 1 << 15
+
 
 class Descriptor(Native):
     stale_status = INVALID_VALUE
@@ -26,7 +29,17 @@ class Layout(Descriptor):
     batch: int = attribute(5, "i", 1)
     batch_stride: int = attribute(6, "q")
     plane_offset: int = attribute(7, "q")
-    batch_mode: int = attribute(8, "i")
+    batch_mode: int = attribute(8, "i", since=(12, 9))
+    rows_array: int = attribute(9, "P", since=(13, 2))
+    cols_array: int = attribute(10, "P", since=(13, 2))
+    ld_array: int = attribute(11, "P", since=(13, 2))
+    wide_sizes: int = attribute(12, "i", since=(13, 2))
+    wide_ld: int = attribute(13, "i", since=(13, 2))
+
+
+def _grouped(dtype: int, count: int, rows: int, cols: int, ld: int) -> Layout:
+    arrays = {"rows_array": rows, "cols_array": cols, "ld_array": ld}
+    return Layout(dtype, batch=count, batch_mode=GROUPED, **arrays)
 
 
 @dataclass
@@ -57,14 +70,17 @@ class MatmulDesc(Descriptor):
     aux_amax: int = attribute(24, "P")
     fast_accum: int = attribute(25, "b")
     bias_type: int = attribute(26, "i", -1)
-    a_mode: int = attribute(31, "i")
-    b_mode: int = attribute(32, "i")
-    c_mode: int = attribute(33, "i")
-    d_mode: int = attribute(34, "i")
-    aux_mode: int = attribute(35, "i")
-    d_out_scale: int = attribute(36, "P")
-    d_out_mode: int = attribute(37, "i")
-    emulation_desc: int = attribute(38, "P")
+    a_mode: int = attribute(31, "i", since=(12, 8))
+    b_mode: int = attribute(32, "i", since=(12, 8))
+    c_mode: int = attribute(33, "i", since=(12, 8))
+    d_mode: int = attribute(34, "i", since=(12, 8))
+    aux_mode: int = attribute(35, "i", since=(12, 8))
+    d_out_scale: int = attribute(36, "P", since=(12, 8))
+    d_out_mode: int = attribute(37, "i", since=(12, 8))
+    emulation_desc: int = attribute(38, "P", since=(13, 1))
+    alpha_group_stride: int = attribute(39, "q", since=(13, 2))
+    beta_group_stride: int = attribute(40, "q", since=(13, 2))
+    invariance: int = attribute(41, "i", INVARIANCE_UNSET, since=(13, 11))
 
 
 @dataclass
@@ -79,6 +95,10 @@ class Preference(Descriptor):
     align_d: int = attribute(8, "I", 256)
     max_waves: float = attribute(9, "f")
     implementations: int = attribute(12, "Q", 2**64 - 1)
+    average_k: int = attribute(13, "Q", since=(13, 2))
+    average_rows: int = attribute(14, "Q", since=(13, 2))
+    average_cols: int = attribute(15, "Q", since=(13, 2))
+    a_equals_b: int = attribute(16, "i", since=(13, 11))
 
 
 @dataclass
@@ -101,7 +121,7 @@ def get_attribute(owner: object, number: int, buffer: int, size: int, written: i
         give(written, "N", _attributes.size_of(owner, number, INVALID_VALUE))
 
 
-def _create(kind: type[Descriptor], gpu: Gpu, out: int, *args: int) -> None:
+def _create(kind: Callable[..., Descriptor], gpu: Gpu, out: int, *args: int) -> None:
     give(out, "P", 0)
     give(out, "P", gpu.add(kind(*args)))
 
@@ -113,17 +133,32 @@ def _init(kind: type[Descriptor], gpu: Gpu, address: int, size: int, *args: int)
     gpu.objects[address] = kind(*args)
 
 
+def cublasLtGroupedMatrixLayoutInit_internal(gpu: Gpu, address: int, size: int, *args: int) -> None:
+    _init(Layout, gpu, address, size)
+    gpu.objects[address] = _grouped(*args)
+
+
+cublasLtGroupedMatrixLayoutCreate = partial(_create, _grouped)
+
+
 def _destroy(kind: type[Descriptor], gpu: Gpu, handle: int) -> None:
     if handle:
         gpu.remove(kind, handle)
 
 
+def _owner(kind: type[Descriptor], gpu: Gpu, handle: int, number: int) -> Descriptor:
+    owner = gpu.get(kind, handle)
+    known = _attributes.numbers_in(owner.__class__, gpu.setting.cublaslt)  # type: ignore[arg-type]
+    require(number in known, INVALID_VALUE, f"unknown attribute {number}")
+    return owner
+
+
 def _set(kind: type[Descriptor], gpu: Gpu, handle: int, *args: int) -> None:
-    set_attribute(gpu.get(kind, handle), *args)
+    set_attribute(_owner(kind, gpu, handle, args[0]), *args)
 
 
 def _get(kind: type[Descriptor], gpu: Gpu, handle: int, *args: int) -> None:
-    get_attribute(gpu.get(kind, handle), *args)
+    get_attribute(_owner(kind, gpu, handle, args[0]), *args)
 
 
 _KINDS = {

@@ -1,36 +1,52 @@
-"""What the real library was seen to get wrong, in the release that the emulator poses as."""
+"""What the real library was seen to get wrong, in the releases that had each fault."""
 
 import numpy as np
 
-from ltbind.testing._gpu import VERSIONS, Gpu
+from ltbind.testing._gpu import Gpu
 from ltbind.testing._lt import problem
 from ltbind.testing._lt.algorithms import FAST, VECTOR, Algo
 from ltbind.testing._lt.matrices import COL, stride_alignment
 from ltbind.testing._lt.problem import Problem
 from ltbind.testing._memory import Array, MemoryFault
 from ltbind.testing._numbers import BF16, F16, F32, STORAGE
+from ltbind.testing._setting import HOPPER
 
 
 def terms_added(p: Problem, algo: Algo) -> int:
     """Each split takes k // splits terms, rounded up to whole stages of 128 bytes."""
-    version, size = VERSIONS["cublaslt"], STORAGE[p.a.dtype].itemsize
+    version, size = p.setting.cublaslt, STORAGE[p.a.dtype].itemsize
     affected = (12, 6, 3) <= version < (12, 9, 3) or (13,) <= version < (13, 8)
-    if not affected or algo.id != FAST or size > 2:
+    if not affected or p.setting.capability[0] not in (9, 10, 11) or algo.id != FAST or size > 2:
         return p.k
     share = p.k // algo.splits
     return min(p.k, algo.splits * (share + -share % (128 // size)))
 
 
-def returns_early(algo: Algo, alpha: Array, beta: Array) -> bool:
+def returns_early(p: Problem, algo: Algo, alpha: Array, beta: Array) -> bool:
     """As if C were D, and there were no epilogue."""
     idle = not alpha.any() and bool(np.all(beta == 1))
-    return idle and algo.id == VECTOR and VERSIONS["cublaslt"] >= (13,)
+    return idle and algo.id == VECTOR and p.setting.cublaslt >= (13,)
 
 
 def loses_bias(p: Problem, algo: Algo) -> bool:
     """Whether only the first element of a single row gets it."""
     strided = p.d.rows == 1 and p.d.order == COL and max(p.c.ld, p.d.ld) > 1
-    return strided and algo.id == VECTOR and VERSIONS["cublaslt"] < (12, 8, 4)
+    return strided and algo.id == VECTOR and p.setting.cublaslt < (12, 8, 4)
+
+
+def check_grouped(gpu: Gpu, p: Problem, workspace: int) -> None:
+    """The early grouped kernels of Hopper are wrong or hang. Here they fail aloud."""
+    if p.setting.capability != HOPPER:
+        return
+    if p.setting.cublaslt < (13, 8) and p.desc.pointer_mode == problem.HOST:
+        raise MemoryFault("before 13.8, grouped products are wrong with a host alpha and beta")
+    if p.setting.cublaslt < (13, 6, 1) and workspace in gpu.grouped_workspaces:
+        raise MemoryFault("before 13.6.1, grouped products hang on a workspace that is used again")
+    gpu.grouped_workspaces.add(workspace)
+
+
+def skips_group(p: Problem) -> bool:
+    return not p.k and p.setting.cublaslt < (13, 10)
 
 
 def takes_tf32(gpu: Gpu, p: Problem) -> bool:

@@ -3,7 +3,7 @@
 import ctypes
 
 from ltbind._library import libraries
-from ltbind.testing._gpu import VERSIONS, Gpu, Native, require
+from ltbind.testing._gpu import Gpu, Native, require
 from ltbind.testing._memory import string_address, write
 
 NOT_INITIALIZED, ALLOC_FAILED, INVALID_VALUE, EXECUTION_FAILED, NOT_SUPPORTED = 1, 3, 7, 13, 15
@@ -38,17 +38,17 @@ def cublasLtDestroy(gpu: Gpu, handle: int) -> None:
 
 
 def cublasLtGetVersion(gpu: Gpu) -> int:
-    major, minor, patch = VERSIONS["cublaslt"]
+    major, minor, patch = gpu.setting.cublaslt
     return 10000 * major + 100 * minor + patch
 
 
 def cublasLtGetCudartVersion(gpu: Gpu) -> int:
-    return 13000
+    return 1000 * gpu.setting.cublaslt[0]
 
 
 def cublasLtGetProperty(gpu: Gpu, which: int, out: int) -> None:
     require(which in range(3), INVALID_VALUE, f"unknown property {which}")
-    give(out, "i", VERSIONS["cublaslt"][which])
+    give(out, "i", gpu.setting.cublaslt[which])
 
 
 def _status_name(status: int) -> str:

@@ -8,15 +8,15 @@ import numpy as np
 
 from ltbind.testing import _numbers
 from ltbind.testing._driver.streams import submit_for_library
-from ltbind.testing._gpu import Gpu, NotEmulated, alignment, require
-from ltbind.testing._lt import algorithms, faults, problem, rules
+from ltbind.testing._gpu import Gpu, NotEmulated, Refusal, alignment, require
+from ltbind.testing._lt import algorithms, batches, faults, problem, rules, training
 from ltbind.testing._lt.algorithms import Algo
-from ltbind.testing._lt.descriptors import Preference
+from ltbind.testing._lt.descriptors import GROUPED, Preference
 from ltbind.testing._lt.library import EXECUTION_FAILED, INVALID_VALUE, NOT_SUPPORTED, Handle
 from ltbind.testing._lt.matrices import load, scalar, store
 from ltbind.testing._lt.problem import Problem
 from ltbind.testing._memory import POISON, Array, MemoryFault, view
-from ltbind.testing._numbers import BF16, C64, F16, F32, I8, I32, STORAGE, narrow, widen
+from ltbind.testing._numbers import BF16, C64, F16, F32, FP8, I8, I32, STORAGE, narrow, widen
 
 
 def cublasLtMatmul(gpu: Gpu, handle: int, desc: int, *args: int) -> None:
@@ -31,7 +31,7 @@ def cublasLtMatmul(gpu: Gpu, handle: int, desc: int, *args: int) -> None:
     require(c or unread, INVALID_VALUE, "C is null, but beta is not a 0 on the host")
     require(workspace or not workspace_size, INVALID_VALUE, "the workspace is null")
     require(workspace % 16 == 0, INVALID_VALUE, "the workspace is not aligned to 16 bytes")
-    aligned = tuple(alignment(address) for address in (a, b, c, d))
+    aligned = (256,) * 4 if p.d.batch_mode else tuple(map(alignment, (a, b, c, d)))
     if algo_address:
         algo = Algo.read(algo_address)
         algorithms.check_algo(algo, p, aligned)
@@ -45,20 +45,33 @@ def cublasLtMatmul(gpu: Gpu, handle: int, desc: int, *args: int) -> None:
 
     def work() -> None:
         view(workspace, "u1", [needed]).fill(POISON)
-        if not faults.returns_early(algo, *factors()):
-            with np.errstate(all="ignore"):
-                _finish(p, algo, _product(gpu, p, algo, a, b), *factors(), c, d)
+        if p.d.batch_mode == GROUPED:
+            faults.check_grouped(gpu, p, workspace)
+        for member, addresses in batches.members(p, a, b, c, d):
+            if p.d.batch_mode != GROUPED or not faults.skips_group(member):
+                _run(gpu, member, algo, *factors(), addresses)
 
     submit_for_library(gpu, stream, work, algo.cost_ms(p), EXECUTION_FAILED)
 
 
+@np.errstate(all="ignore")
+def _run(gpu: Gpu, p: Problem, algo: Algo, alpha: Array, beta: Array, addresses: list[int]) -> None:
+    try:
+        algorithms.check_alignment(algo, p, tuple(map(alignment, addresses)))
+    except Refusal as refusal:  # the library cannot check what lies in arrays on the device
+        raise MemoryFault(f"in a matrix of the batch, {refusal.reason}") from None
+    a, b, c, d = addresses
+    if not faults.returns_early(p, algo, alpha, beta):
+        _finish(p, algo, _product(gpu, p, algo, a, b), alpha, beta, c, d)
+
+
 def _check_pointers(p: Problem, a: int, b: int, c: int, d: int) -> None:
-    if not p.d.rows or not p.d.cols:
+    if p.d.batch_mode != GROUPED and not (p.d.rows and p.d.cols):
         raise NotEmulated("an empty D makes some of the real kernels fail. Skip the call.")
     require(d and (not p.k or (a and b)), INVALID_VALUE, "A, B or D is null")
     alike = p.c == replace(p.d, batch_stride=(p.d if p.d.batch > 1 else p.c).batch_stride)
     require(c != d or alike, INVALID_VALUE, "C is D, but their layouts differ")
-    if p.desc.epilogue & problem.BIAS:
+    if p.desc.epilogue & problem.WITH_BIAS:
         require(p.desc.bias, INVALID_VALUE, "the bias is null")
         if p.d.dtype == I8 and p.desc.bias % 16:
             raise MemoryFault("the int8 kernels fault on a bias that is not aligned to 16 bytes")
@@ -88,7 +101,7 @@ def _scaled(values: Array, address: int, mode: int) -> Array:
     blocks = -(-k // 128)
     if not address:
         return wide
-    if mode == problem.TENSOR:
+    if mode in (problem.TENSOR, problem.PER_BATCH):
         scales = view(address, "f4", ())
     elif mode == problem.OUTER_VECTOR:
         scales = view(address, "f4", (outer, 1))
@@ -104,6 +117,8 @@ def _scaled(values: Array, address: int, mode: int) -> Array:
 def _product(gpu: Gpu, p: Problem, algo: Algo, a_address: int, b_address: int) -> Array:
     desc = p.desc
     a, b = load(a_address, p.a, desc.op_a), load(b_address, p.b, desc.op_b).swapaxes(1, 2)
+    if desc.epilogue & (problem.BGRADA | problem.BGRADB):
+        training.write_sums(p, a if desc.epilogue == problem.BGRADA else b)
     if p.a.dtype in (F32, C64) and faults.takes_tf32(gpu, p):
         a, b = _numbers.to_tf32(a), _numbers.to_tf32(b)
     a, b = _scaled(a, desc.a_scale, desc.a_mode), _scaled(b, desc.b_scale, desc.b_mode)
@@ -139,12 +154,18 @@ def _finish(
         if faults.loses_bias(p, algo):
             bias = bias * (np.arange(p.d.cols) == 0)
         result = (carried(result) if beta.any() else result) + bias
+    if desc.epilogue & (problem.DRELU | problem.DGELU):
+        result = training.through_activation(p, result)
+    elif desc.epilogue & problem.AUX:
+        training.write_aux(p, result)
+    if desc.epilogue & problem.BGRAD:
+        training.write_sums(p, result)
     if desc.epilogue & problem.RELU:
         result = np.maximum(result, 0)
     if desc.epilogue & problem.GELU:
         result = _numbers.gelu(carried(result))
     if desc.amax:
         view(desc.amax, "f4", ())[...] = np.abs(result).max()
-    if desc.d_scale:
+    if desc.d_scale and p.d.dtype in FP8:
         result = result * view(desc.d_scale, "f4", ())
     store(d, p.d, result.astype(np.int32) if desc.scale_type == I32 else result)

@@ -20,8 +20,8 @@ def shape_after(layout: Layout, op: int) -> tuple[int, int]:
 
 
 def require_plain(*layouts: Layout) -> None:
-    if any(layout.plane_offset or layout.batch_mode for layout in layouts):
-        raise NotEmulated("the emulator covers neither planar complex nor pointer-array batches.")
+    if any(layout.plane_offset for layout in layouts):
+        raise NotEmulated("the emulator does not cover planar complex.")
     for layout in layouts:
         require(layout.order in range(5), INVALID_VALUE, f"unknown order {layout.order}")
 

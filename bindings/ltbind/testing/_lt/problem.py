@@ -6,12 +6,14 @@ from ltbind.testing._gpu import Gpu
 from ltbind.testing._lt.descriptors import Layout, MatmulDesc
 from ltbind.testing._lt.matrices import shape_after
 from ltbind.testing._numbers import BF16, F16, F32, FP8, I8
+from ltbind.testing._setting import Setting
 
 COMPUTE_16F, COMPUTE_32F, COMPUTE_64F, COMPUTE_32I = 64, 68, 70, 72
 FAST_16F, FAST_16BF, FAST_TF32 = FAST_32F = 74, 75, 77
 PEDANTIC = (65, 69, 71, 73)  # each is one more than its plain compute type
-NO_EPILOGUE, RELU, BIAS, GELU = 1, 2, 4, 32
-TENSOR, VEC32, OUTER_VECTOR, VEC128, BLOCK128 = 0, 2, 3, 4, 5
+NO_EPILOGUE, RELU, BIAS, DRELU, BGRAD, GELU, DGELU, AUX, BGRADA, BGRADB = (2**i for i in range(10))
+WITH_BIAS = BIAS | BGRAD | BGRADA | BGRADB  # these read or write it
+TENSOR, VEC32, OUTER_VECTOR, VEC128, BLOCK128, PER_BATCH = 0, 2, 3, 4, 5, 6
 HOST, DEVICE, DEVICE_VECTOR, VECTOR_BETA_ZERO, VECTOR_BETA_HOST = range(5)
 
 
@@ -19,6 +21,7 @@ HOST, DEVICE, DEVICE_VECTOR, VECTOR_BETA_ZERO, VECTOR_BETA_HOST = range(5)
 class Problem:
     """A copy of everything that the descriptors said at the time of the call."""
 
+    setting: Setting
     desc: MatmulDesc
     a: Layout
     b: Layout
@@ -28,7 +31,7 @@ class Problem:
     @classmethod
     def read(cls, gpu: Gpu, desc: int, *layouts: int) -> "Problem":
         copies = (replace(gpu.get(Layout, layout)) for layout in layouts)
-        return cls(replace(gpu.get(MatmulDesc, desc)), *copies)
+        return cls(gpu.setting, replace(gpu.get(MatmulDesc, desc)), *copies)
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
@@ -50,6 +53,10 @@ class Problem:
     @property
     def modes(self) -> tuple[int, int]:
         return self.desc.a_mode, self.desc.b_mode
+
+    @property
+    def aux_type(self) -> int:
+        return self.d.dtype if self.desc.aux_type == -1 else self.desc.aux_type
 
     @property
     def bias_type(self) -> int:

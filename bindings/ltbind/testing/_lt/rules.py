@@ -6,6 +6,7 @@ fallback kernel takes some sizes of an otherwise refused product, the emulator r
 
 from ltbind.testing._gpu import NotEmulated, alignment, require
 from ltbind.testing._lt import problem as c
+from ltbind.testing._lt.descriptors import GROUPED, INVARIANCE_UNSET, POINTER_ARRAY
 from ltbind.testing._lt.library import INVALID_VALUE, NOT_SUPPORTED
 from ltbind.testing._lt.matrices import COL, CONJUGATE, ROW, N, least_ld, require_plain, shape_after
 from ltbind.testing._lt.problem import Problem
@@ -23,9 +24,9 @@ from ltbind.testing._numbers import (
     I32,
     STORAGE,
 )
+from ltbind.testing._setting import HOPPER
 
-_EPILOGUES = (c.NO_EPILOGUE, c.RELU, c.BIAS, c.RELU | c.BIAS, c.GELU, c.GELU | c.BIAS)
-_TRAINING_EPILOGUES = (130, 134, 136, 152, 160, 164, 192, 208, 256, 512)
+_EPILOGUES = (1, 2, 4, 6, 32, 36, 130, 134, 136, 152, 160, 164, 192, 208, 256, 512)
 _FULL = 2
 _MODES = [
     (c.TENSOR, c.TENSOR),
@@ -67,16 +68,17 @@ def has_types(compute: int, scale_type: int, *dtypes: int) -> bool:
 
 def check(p: Problem) -> None:
     desc = p.desc
-    if desc.epilogue in _TRAINING_EPILOGUES or desc.emulation_desc or desc.fill_mode != _FULL:
-        raise NotEmulated(
-            "the emulator covers full matrices and the bias, ReLU and GELU epilogues."
-        )
+    if desc.emulation_desc or desc.fill_mode != _FULL or desc.invariance != INVARIANCE_UNSET:
+        raise NotEmulated("the emulator covers no emulation, fill mode or batch invariance flags.")
     require_plain(*p.layouts)
     _unsupported_unless(all(x.order in (COL, ROW) for x in p.layouts), "no kernel has tiled orders")
     _check_types(p)
     _check_output(p)
     _check_scales(p)
-    _check_shapes(p)
+    _check_batches(p)
+    _check_training(p)
+    check_shapes(p)
+    _check_gpu(p)
     _check_kernels(p)
     if p.is_fp8:
         _check_fp8_kernels(p)
@@ -90,6 +92,54 @@ def _invalid_unless(condition: object, reason: str) -> None:
 
 def _unsupported_unless(condition: object, reason: str) -> None:
     require(condition, NOT_SUPPORTED, reason)
+
+
+def _check_gpu(p: Problem) -> None:
+    release, _, capability = p.setting
+    _unsupported_unless(release < (13,) or capability >= (7, 5), "CUDA 13 starts at capability 7.5")
+    first = (8, 9) if release >= (12, 1, 3) else HOPPER
+    _unsupported_unless(not p.is_fp8 or capability >= first, "no FP8 kernel is for this GPU")
+    fine = {c.OUTER_VECTOR, c.VEC128, c.BLOCK128}.intersection(p.modes)
+    _unsupported_unless(not fine or capability == HOPPER, "these scale modes are for Hopper only")
+    grouped = capability[0] in (10, 11) or (capability == HOPPER and release >= (13, 4))
+    _unsupported_unless(p.d.batch_mode != GROUPED or grouped, "no grouped kernel is for this GPU")
+
+
+def _check_batches(p: Problem) -> None:
+    mode = p.d.batch_mode
+    _invalid_unless(all(x.batch_mode == mode for x in p.layouts), "the batch modes differ")
+    if not mode:
+        return
+    _invalid_unless(
+        mode == POINTER_ARRAY or (mode == GROUPED and p.setting.cublaslt >= (13, 2)),
+        f"unknown batch mode {mode}",
+    )
+    _unsupported_unless(p.desc.epilogue == c.NO_EPILOGUE, "this batch mode has no epilogue")
+    if mode == POINTER_ARRAY:
+        _unsupported_unless(p.modes == _MODES[0], "a pointer-array batch needs tensor scales")
+        return
+    arrays = (array for x in p.layouts for array in (x.rows_array, x.cols_array, x.ld_array))
+    _invalid_unless(all(arrays), "a grouped layout lacks an array")
+    _unsupported_unless(p.a.dtype in (F16, BF16, *FP8), "no grouped kernel has these types")
+    _unsupported_unless(all(x.order == COL for x in p.layouts), "groups need column order")
+    _unsupported_unless(c.OUTER_VECTOR not in p.modes, "no grouped kernel has vector scales")
+    strides = p.desc.alpha_group_stride or p.desc.beta_group_stride
+    _unsupported_unless(not strides, "no grouped kernel has an alpha or beta for each group")
+
+
+def _check_training(p: Problem) -> None:
+    desc = p.desc
+    if desc.epilogue & c.AUX:
+        unit = 8 if desc.epilogue & (c.GELU | c.DGELU) else 128
+        _unsupported_unless(p.d.order == COL, "aux needs a column-major D")
+        _invalid_unless(desc.aux, "aux is null")
+        _invalid_unless(desc.aux_ld >= p.d.rows, "the ld of aux is less than the rows of D")
+        _invalid_unless(desc.aux_ld % unit == 0, f"the ld of aux is not a multiple of {unit}")
+        _invalid_unless(desc.aux_stride % unit == 0, f"aux's stride is not a multiple of {unit}")
+    if desc.epilogue == c.BGRADA:
+        _unsupported_unless((p.a.order, desc.op_a) == (COL, N), "BGRADA needs a plain A")
+    if desc.epilogue == c.BGRADB:
+        _unsupported_unless(p.b.order == COL and desc.op_b != N, "BGRADB needs a transposed B")
 
 
 def _check_types(p: Problem) -> None:
@@ -106,7 +156,7 @@ def _check_types(p: Problem) -> None:
 def _check_output(p: Problem) -> None:
     _invalid_unless(p.c.order == p.d.order, "C and D differ in order")
     _invalid_unless((p.c.rows, p.c.cols) == (p.d.rows, p.d.cols), "C and D differ in shape")
-    if p.desc.epilogue & c.BIAS:
+    if p.desc.epilogue & c.WITH_BIAS:
         _unsupported_unless(p.d.order != ROW, "a bias needs a column-major D")
         stated = p.is_fp8 or p.desc.bias_type in (-1, p.bias_type)
         _invalid_unless(stated, f"the bias type must be {p.bias_type}")
@@ -123,19 +173,23 @@ def _check_scales(p: Problem) -> None:
         _invalid_unless(not any(pointers + p.modes), "scales and amax are for FP8 only")
         _invalid_unless(not desc.fast_accum, "fast accumulation is for FP8 only")
         return
-    per_tensor = p.modes == _MODES[0]
+    newest = max(p.modes)
+    since = (13, 2) if newest >= c.PER_BATCH else (12, 9) if newest >= c.OUTER_VECTOR else ()
+    _invalid_unless(p.setting.cublaslt >= since, f"unknown scale mode {newest}")
+    per_tensor = {c.TENSOR, c.PER_BATCH}.issuperset(p.modes)
     hopper = {c.OUTER_VECTOR, c.VEC128, c.BLOCK128}
     known = per_tensor or p.modes == (c.VEC32, c.VEC32) or hopper.issuperset(p.modes)
     _invalid_unless(known, "these scale modes do not go together")
     _invalid_unless(per_tensor or p.d.dtype not in FP8, "an FP8 D needs tensor scales")
     _invalid_unless(per_tensor or (desc.a_scale and desc.b_scale), "these modes need both scales")
     _invalid_unless(per_tensor or not desc.c_scale, "a C scale needs tensor scales")
+    takes_them = p.d.dtype in FP8 or p.setting.cublaslt < (13,)  # which ignores the scale
     _invalid_unless(
-        p.d.dtype in FP8 or not (desc.d_scale or desc.amax), "a D scale or amax needs an FP8 D"
+        takes_them or not (desc.d_scale or desc.amax), "a D scale or amax needs an FP8 D"
     )
 
 
-def _check_shapes(p: Problem) -> None:
+def check_shapes(p: Problem) -> None:
     desc = p.desc
     _invalid_unless(desc.epilogue in _EPILOGUES, f"unknown epilogue {desc.epilogue}")
     _invalid_unless(desc.pointer_mode in range(5), f"unknown pointer mode {desc.pointer_mode}")
@@ -148,7 +202,7 @@ def _check_shapes(p: Problem) -> None:
     _invalid_unless(k == k_b, f"A has k={k} and B has k={k_b}")
     _invalid_unless((m, n) == (p.d.rows, p.d.cols), f"D must be {m} by {n}")
     for name, layout in zip("ABCD", p.layouts, strict=True):
-        least = max(least_ld(layout), name == "D")
+        least = max(least_ld(layout), name == "D" and layout.batch_mode != GROUPED)
         broadcast = layout.ld == 0 and name == "C"
         _invalid_unless(
             layout.ld >= least or broadcast, f"{name} has ld {layout.ld}, less than {least}"
@@ -196,8 +250,11 @@ def _check_fp8_kernels(p: Problem) -> None:
     desc = p.desc
     _check_k_major(p, 16)
     _check_line(p, 16)
-    _unsupported_unless(p.modes in _MODES, "no kernel has these scale modes")
-    _unsupported_unless(p.modes == _MODES[0] or p.d.batch == 1, "batches need tensor scales")
+    grouped = p.d.batch_mode == GROUPED
+    modes = _MODES + [(c.PER_BATCH, c.PER_BATCH)] * grouped
+    _unsupported_unless(p.modes in modes, "no kernel has these scale modes")
+    single = grouped or p.d.batch == 1
+    _unsupported_unless(p.modes == _MODES[0] or single, "batches need tensor scales")
     _unsupported_unless(
         c.VEC128 not in p.modes or not desc.fast_accum, "no fast accumulation with block scales"
     )

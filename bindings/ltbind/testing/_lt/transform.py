@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ltbind.testing._driver.streams import submit_for_library
-from ltbind.testing._gpu import Gpu, require
+from ltbind.testing._gpu import Gpu, NotEmulated, require
 from ltbind.testing._lt.descriptors import Layout, TransformDesc
 from ltbind.testing._lt.library import EXECUTION_FAILED, INVALID_VALUE, NOT_SUPPORTED, Handle
 from ltbind.testing._lt.matrices import (
@@ -45,7 +45,7 @@ class _Term:
 
     def check(self, scale_type: int, target: Layout) -> None:
         source = self.layout
-        require_plain(source)
+        _require_strided(source)
         matches = shape_after(source, self.op) == (target.rows, target.cols)
         require(matches and source.batch == target.batch, INVALID_VALUE, "the shapes differ")
         low, high = sorted((source.order, target.order))
@@ -66,12 +66,18 @@ class _Term:
         return straight and alike and bool(self.host_factor == 1)
 
 
+def _require_strided(layout: Layout) -> None:
+    if layout.batch_mode:
+        raise NotEmulated("the emulator transforms strided batches only.")
+    require_plain(layout)
+
+
 def cublasLtMatrixTransform(gpu: Gpu, handle: int, desc_handle: int, *args: int) -> None:
     c, c_layout, stream = args[6:]
     gpu.get(Handle, handle)
     desc, target = gpu.get(TransformDesc, desc_handle), replace(gpu.get(Layout, c_layout))
     scale_type = desc.scale_type
-    require_plain(target)
+    _require_strided(target)
     require(c, INVALID_VALUE, "C is null")
     require({scale_type, target.dtype} <= STORAGE.keys(), NOT_SUPPORTED, "unsupported types")
     terms = []

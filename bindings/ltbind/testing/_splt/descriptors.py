@@ -9,6 +9,7 @@ from ltbind.testing._attributes import attribute
 from ltbind.testing._gpu import Gpu, NotEmulated, require
 from ltbind.testing._memory import Array, view
 from ltbind.testing._numbers import BF16, E4M3, E5M2, F16, F32, FP8, I8, I32, STORAGE
+from ltbind.testing._setting import HOPPER
 from ltbind.testing._splt.library import (
     INVALID_VALUE,
     NOT_SUPPORTED,
@@ -146,6 +147,8 @@ def cusparseLtMatmulDescriptorInit(gpu: Gpu, handle: int, address: int, *args: i
     require((c.ld, c.order) == (d.ld, d.order), NOT_SUPPORTED)
     require(a.dtype == b.dtype, NOT_SUPPORTED)
     require((a.dtype, c.dtype, d.dtype, desc.compute) in _TYPES, NOT_SUPPORTED)
+    first_with_fp8 = (8, 9) if gpu.setting.cusparselt >= (0, 8) else HOPPER
+    require(a.dtype not in FP8 or gpu.setting.capability >= first_with_fp8, NOT_SUPPORTED)
     if STORAGE[a.dtype].itemsize == 1:
         require((a.order == ROW) != desc.op_a and (b.order == COL) != desc.op_b, NOT_SUPPORTED)
     structured = find(gpu, Matrix, desc.matrices[b.structured])
@@ -161,8 +164,12 @@ def cusparseLtMatmulAlgSelectionInit(gpu: Gpu, handle: int, out: int, desc: int,
     more = (a.dtype, product.compute, d.batch) == (F16, COMPUTE_32F, 1)
     more &= a.structured == (d.order == COL)
     more &= not (product.relu and product.relu_threshold)  # which the last ones cannot do
+    is_recent = gpu.setting.cusparselt >= (0, 8)  # before, there is no function to destroy it
+    more &= is_recent and gpu.setting.capability == HOPPER
     gpu.clock_ms += _LISTING_MS * more
-    place(gpu, out, Selection(config_count=_FLOAT16_CONFIGS if more else _CONFIGS))
+    place(
+        gpu, out, Selection(config_count=_FLOAT16_CONFIGS if more else _CONFIGS), counted=is_recent
+    )
 
 
 def _set(
@@ -170,7 +177,7 @@ def _set(
 ) -> None:
     find(gpu, Handle, handle)
     owner = find(gpu, kind, address)
-    if kind is Matmul and args[0] in range(10, 20):
+    if kind is Matmul and args[0] in range(10, 20) and gpu.setting.cusparselt >= (0, 7):
         raise NotEmulated("the emulator does not cover cuSPARSELt's scale attributes.")
     name, value = _attributes.incoming(owner, args[0], args[1], args[2], INVALID_VALUE)
     owner.check(gpu, name, value)

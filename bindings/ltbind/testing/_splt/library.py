@@ -3,10 +3,10 @@
 from typing import TypeVar
 
 from ltbind._library import libraries
-from ltbind.testing._gpu import VERSIONS, Gpu, Native, require
+from ltbind.testing._gpu import Gpu, Native, require
 from ltbind.testing._memory import read, string_address, write
 
-INVALID_VALUE, EXECUTION_FAILED, INTERNAL_ERROR, NOT_SUPPORTED = 3, 6, 7, 10
+INVALID_VALUE, ARCH_MISMATCH, EXECUTION_FAILED, INTERNAL_ERROR, NOT_SUPPORTED = 3, 4, 6, 7, 10
 
 _STRUCT_SIZE = 512
 
@@ -52,6 +52,7 @@ def give(address: int, code: str, value: object) -> None:
 
 def cusparseLtInit(gpu: Gpu, address: int) -> None:
     gpu.enter_runtime()
+    require(gpu.setting.capability >= (8, 0), ARCH_MISMATCH)
     place(gpu, address, Handle())
 
 
@@ -61,13 +62,13 @@ def cusparseLtDestroy(gpu: Gpu, address: int) -> None:
 
 def cusparseLtGetVersion(gpu: Gpu, handle: int, out: int) -> None:
     find(gpu, Handle, handle)
-    major, minor, patch = VERSIONS["cusparselt"]
+    major, minor, patch = gpu.setting.cusparselt
     give(out, "i", 1000 * major + 100 * minor + patch)
 
 
 def cusparseLtGetProperty(gpu: Gpu, which: int, out: int) -> None:
     require(which in range(3), INVALID_VALUE)
-    give(out, "i", VERSIONS["cusparselt"][which])
+    give(out, "i", gpu.setting.cusparselt[which])
 
 
 def _status_name(status: int) -> str:

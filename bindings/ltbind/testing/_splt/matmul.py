@@ -33,7 +33,7 @@ def cusparseLtMatmul(gpu: Gpu, handle: int, plan_address: int, *args: int) -> No
     require(workspace and alignment(*strides) >= 16, INTERNAL_ERROR)
     if md.batch != mc.batch or (desc.beta_vector and not desc.alpha_vector):
         raise MemoryFault("the library crashes on a D of another batch count or a lone beta vector")
-    plan.check_config(plan.selection(gpu).config)
+    plan.check_config(gpu, plan.selection(gpu).config)
     # Beside an alpha vector, a scalar beta counts as 0.
     scalars = (0, 0) if desc.alpha_vector else (read(alpha, "f"), read(beta, "f"))
     mc.batch_stride = md.batch_stride
@@ -83,7 +83,7 @@ def _activate(desc: Matmul, result: Array) -> Array:
 
 def cusparseLtMatmulSearch(gpu: Gpu, handle: int, plan_address: int, *args: int) -> None:
     plan = find(gpu, Plan, plan_address)
-    plan.check_config(plan.selection(gpu).config_count - 1)
+    plan.check_config(gpu, plan.selection(gpu).config_count - 1)
     plan.biased = bool(find(gpu, Matmul, plan.desc_address).bias)
     own = np.empty(plan.workspace(gpu) + 1, "u1")  # a search needs no workspace of the caller's
     args = (*args[:6], args[6] or own.ctypes.data, *args[7:])

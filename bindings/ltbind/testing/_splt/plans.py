@@ -27,8 +27,8 @@ class Plan(Struct):
     def selection(self, gpu: Gpu) -> Selection:
         return find(gpu, Selection, self.selection_address)
 
-    def check_config(self, config: int) -> None:
-        if config >= FIRST_FRAGILE and not self.has_compressed:
+    def check_config(self, gpu: Gpu, config: int) -> None:
+        if config >= FIRST_FRAGILE and not self.has_compressed and gpu.setting.cusparselt < (0, 10):
             raise MemoryFault(
                 f"configuration {config} ends a GPU's context with an illegal instruction, "
                 "unless the operand was compressed through this plan"

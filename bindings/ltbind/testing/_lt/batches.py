@@ -1,0 +1,51 @@
+"""Pointer-array batches and grouped products, as the single products that they consist of."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ltbind.testing._gpu import Refusal
+from ltbind.testing._lt import problem, rules
+from ltbind.testing._lt.descriptors import GROUPED, STRIDED, Layout
+from ltbind.testing._lt.problem import Problem
+from ltbind.testing._memory import MemoryFault, read
+
+
+def members(p: Problem, *arrays: int) -> Iterator[tuple[Problem, list[int]]]:
+    """Each product with its addresses of A, B, C and D. It reads device memory."""
+    if p.d.batch_mode == STRIDED:
+        yield p, list(arrays)
+        return
+    for index in range(p.d.batch):
+        a_scale = _scale(p.desc.a_scale, p.desc.a_mode, index)
+        b_scale = _scale(p.desc.b_scale, p.desc.b_mode, index)
+        a, b, c, d = (_layout(layout, index) for layout in p.layouts)
+        member = Problem(p.setting, replace(p.desc, a_scale=a_scale, b_scale=b_scale), a, b, c, d)
+        if not d.rows or not d.cols:
+            continue
+        try:
+            rules.check_shapes(member)
+        except Refusal as refusal:
+            raise MemoryFault(f"in group {index}, {refusal.reason}") from None
+        yield member, [array and read(array + 8 * index, "P") for array in arrays]
+
+
+def _layout(layout: Layout, index: int) -> Layout:
+    single = replace(layout, batch=1, batch_mode=STRIDED)
+    if layout.batch_mode == GROUPED:
+        single.rows = _size(layout.rows_array, layout.wide_sizes, index)
+        single.cols = _size(layout.cols_array, layout.wide_sizes, index)
+        single.ld = _size(layout.ld_array, layout.wide_ld, index)
+    return single
+
+
+def _size(array: int, wide: int, index: int) -> int:
+    size: int = read(array + 8 * index, "q") if wide else read(array + 4 * index, "i")
+    if size < 0:
+        raise MemoryFault(f"group {index} has the size {size}")
+    return size
+
+
+def _scale(address: int, mode: int, index: int) -> int:
+    if not address or mode == problem.TENSOR:
+        return address
+    return address + 4 * index if mode == problem.PER_BATCH else int(read(address + 8 * index, "P"))

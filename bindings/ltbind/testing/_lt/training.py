@@ -1,0 +1,48 @@
+"""The training epilogues' own buffers: aux, and the gradient of a bias."""
+
+import numpy as np
+
+from ltbind.testing._lt import problem
+from ltbind.testing._lt.problem import Problem
+from ltbind.testing._memory import Array, view
+from ltbind.testing._numbers import STORAGE, gelu_slope, narrow, widen
+
+
+def _mask(p: Problem) -> Array:
+    """ReLU's aux as bytes of eight rows each."""
+    shape = (p.d.batch, -(-p.d.rows // 8), p.d.cols)
+    return view(p.desc.aux, "u1", shape, (p.desc.aux_stride // 8, 1, p.desc.aux_ld // 8))
+
+
+def _values(p: Problem) -> Array:
+    shape = (p.d.batch, p.d.rows, p.d.cols)
+    return view(p.desc.aux, STORAGE[p.aux_type], shape, (p.desc.aux_stride, 1, p.desc.aux_ld))
+
+
+def write_aux(p: Problem, before: Array) -> None:
+    """Keep what the backward pass needs of the values before the activation."""
+    if p.desc.epilogue & problem.RELU:
+        _mask(p)[...] = np.packbits(before > 0, axis=1, bitorder="little")
+        return
+    if p.desc.aux_amax:
+        view(p.desc.aux_amax, "f4", ())[...] = np.abs(before).max()
+    if p.desc.aux_scale:
+        before = before * view(p.desc.aux_scale, "f4", ())
+    _values(p)[...] = narrow(before, p.aux_type)
+
+
+def through_activation(p: Problem, gradient: Array) -> Array:
+    """The gradient before the activation, from the one after it."""
+    if p.desc.epilogue & problem.DRELU:
+        return np.where(np.unpackbits(_mask(p), 1, p.d.rows, bitorder="little"), gradient, 0)
+    before = widen(_values(p), p.aux_type).astype("f8")
+    if p.desc.aux_scale:
+        before = before * view(p.desc.aux_scale, "f4", ())
+    return np.asarray(gradient * gelu_slope(before), gradient.dtype)
+
+
+def write_sums(p: Problem, values: Array) -> None:
+    """Overwrite the bias with the sum of each row."""
+    shape, strides = (p.d.batch, values.shape[1]), (p.desc.bias_stride, 1)
+    sums = narrow(values.sum(2, dtype="f8"), p.bias_type)
+    view(p.desc.bias, STORAGE[p.bias_type], shape, strides)[...] = sums
