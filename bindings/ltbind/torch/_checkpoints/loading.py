@@ -1,0 +1,169 @@
+"""Build a model on the meta device, read its 8-bit layers, and let transformers load the rest."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import transformers
+from tqdm.auto import tqdm
+from transformers import conversion_mapping, core_model_loading, modeling_utils
+
+from ltbind.torch import _selection
+from ltbind.torch._checkpoints import files
+from ltbind.torch._checkpoints.layers import take_state
+from ltbind.torch._checkpoints.models import empty_model, some_of
+from ltbind.torch._checkpoints.schemes import Settings, read_settings
+from ltbind.torch._convert import convert
+from ltbind.torch._formats import FORMATS
+
+CACHE_SCALE = re.compile(r"\.(k|v|kv)_(scale|zero_point)$")
+
+
+def load(source: str, device: Any) -> Any:
+    device = torch.device(device)
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    settings = _take_settings(source, config)
+    model = empty_model(_architecture(config), config)
+    conversions = conversion_mapping.get_model_conversion_mapping(model)
+    with ExitStack() as stack:
+        tensors = files.open_tensors(source, stack)
+        _drop_cache_scales(model, tensors)
+        layers = _take_layers(model, tensors, conversions, settings)
+        _load_rest(model, tensors, conversions, device, {f"{name}.weight" for name in layers})
+        for format in {format for format, _ in layers.values()}:
+            _convert_only(model, format, {name for name in layers if layers[name][0] == format})
+        for name in tqdm(layers, "Loading 8-bit layers", unit="layer", disable=None):
+            state = {key: tensor.to(device, copy=True) for key, tensor in layers[name][1].items()}
+            model.get_submodule(name).load_state_dict(state, strict=False, assign=True)
+    if model.can_generate():
+        model.generation_config = _generation_config(source)
+    return model.eval()
+
+
+def _take_settings(source: str, config: Any) -> Settings:
+    """Read the quantisation out of `config`, so that transformers sees a plain model."""
+    outer = vars(config).pop("quantization_config", None)
+    inner = vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
+    if outer or inner:
+        return read_settings(outer or inner)
+    if modelopt := files.read_json(source, files.MODELOPT_CONFIG):
+        return read_settings({"quant_method": "modelopt", **modelopt})
+    raise ValueError(
+        f"{source} is not quantised: it has no quantization_config. "
+        "Load it with transformers, and pass the model to ltbind.torch.convert"
+    )
+
+
+def _architecture(config: Any) -> Any:
+    names = config.architectures or []
+    found = getattr(transformers, names[0], None) if names else None
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise ValueError(
+            f"config.json has architectures={names}, which names no transformers model"
+        )
+    return found
+
+
+def _drop_cache_scales(model: Any, tensors: dict[str, Any]) -> None:
+    own = {key.rpartition(".")[2] for key in model.state_dict()}
+    keys = [k for k in tensors if CACHE_SCALE.search(k) and k.rpartition(".")[2] not in own]
+    for key in keys:
+        del tensors[key]
+    if keys:
+        message = f"the KV cache is not quantised, so its scales are unused: {some_of(keys)}"
+        warnings.warn(message, stacklevel=4)
+
+
+def _take_layers(
+    model: Any, tensors: dict[str, Any], conversions: list[Any], settings: Settings
+) -> dict[str, tuple[str, dict[str, Any]]]:
+    """Take each 8-bit layer's format and state. One that `convert` would leave goes back, wide."""
+    convertible = _selection.wanted(model, skip=())
+    layers = {}
+    for name, stored in list(_quantised_layers(model, tensors, conversions)):
+        if (scheme := settings.scheme_of(name, stored)) is None:
+            raise ValueError(f"{stored} is in 8 bits, but the config does not target it")
+        state = take_state(tensors, stored, scheme, model.get_submodule(name).weight.shape)
+        if name in convertible:
+            layers[name] = scheme.format, state
+        else:
+            tensors[f"{stored}.weight"] = FORMATS[scheme.format].dequantized(
+                state["weight"], state["weight_scale"], model.config.dtype
+            )
+    if not layers:
+        raise ValueError("the checkpoint has a quantization_config, but no layer to run in 8 bits")
+    return layers
+
+
+def _convert_only(model: Any, format: str, names: set[str]) -> None:
+    convert(model, format, skip=lambda _, name: name not in names)
+
+
+def _quantised_layers(
+    model: Any, tensors: dict[str, Any], conversions: list[Any]
+) -> Iterator[tuple[str, str]]:
+    """Each 8-bit layer's name in the model and in the checkpoint."""
+    state = model.state_dict()
+    renamings = [c for c in conversions if isinstance(c, core_model_loading.WeightRenaming)]
+    converters = [c for c in conversions if isinstance(c, core_model_loading.WeightConverter)]
+    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    # Some renamings depend on the keys that they saw before.
+    for stored in sorted(tensors, key=core_model_loading.dot_natural_key):
+        key, converter = core_model_loading.rename_source_key(
+            stored, renamings, converters, model.base_model_prefix, state
+        )
+        if key not in state and stored in state:
+            key, converter = stored, None
+        is_narrow = tensors[stored].get_dtype().startswith(("F8", "F6", "F4", "I", "U"))
+        if not (is_narrow and key in state and state[key].is_floating_point()):
+            continue
+        name, _, parameter = key.rpartition(".")
+        module = model.get_submodule(name)
+        if state[key].ndim == 3 and "expert" in key:
+            reason = "ltbind does not load quantised experts of a mixture"
+        elif converter:
+            reason = f"transformers would split, join or reorder it to make {key}"
+        elif type(module) is not torch.nn.Linear or parameter != "weight":
+            reason = (
+                f"it is the {parameter} of a {type(module).__name__}, not an nn.Linear's weight"
+            )
+        elif key in tied:
+            reason = "it is tied to another weight"
+        else:
+            yield name, stored.removesuffix(".weight")
+            continue
+        raise ValueError(f"{stored} is quantised, but {reason}")
+
+
+def _load_rest(
+    model: Any, tensors: dict[str, Any], conversions: list[Any], device: Any, skipped: set[str]
+) -> None:
+    """Load the unquantised tensors, tie weights and compute buffers. `skipped` stay on meta."""
+    options = modeling_utils.LoadStateDictConfig(
+        pretrained_model_name_or_path=model.name_or_path,
+        device_map={"": device},
+        dtype=model.config.dtype,
+        dtype_plan=model._get_dtype_plan(model.config.dtype),
+        weight_mapping=conversions,
+    )
+    report, _ = core_model_loading.convert_and_load_state_dict_in_model(model, tensors, options)
+    for key, found, wanted in sorted(report.mismatched_keys):
+        raise ValueError(f"{key} is {list(found)}, but the config calls for {list(wanted)}")
+    if twice := skipped - report.missing_keys:
+        raise ValueError(f"the checkpoint has {some_of(twice)} under two names")
+    report.missing_keys -= skipped
+    model._finalize_model_loading(model, options, report)
+    if report.missing_keys:
+        raise ValueError(f"the checkpoint lacks {some_of(report.missing_keys)}")
+    if report.unexpected_keys:
+        raise ValueError(f"the config has no place for {some_of(report.unexpected_keys)}")
+
+
+def _generation_config(source: str) -> Any:
+    if settings := files.read_json(source, "generation_config.json"):
+        return transformers.GenerationConfig.from_dict(settings)
+    # Older checkpoints keep these settings in config.json, and the model's config drops them.
+    return transformers.GenerationConfig.from_model_config(files.read_json(source, "config.json"))
