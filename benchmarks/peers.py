@@ -1,34 +1,44 @@
 """Fill the disk caches of the peers' compilers, so that their sections spend no time compiling.
 
-Each shape of each peer gets a process, and all run at once. They need the GPU, and time nothing.
+Each shape of each section gets a process, and all run at once. They need the GPU, and time nothing.
 """
 
 import argparse
 import subprocess
 import sys
+from collections.abc import Sequence
 from importlib import import_module
-from itertools import product
 
 from benchmarks.products import LAYER_ROWS
 
-PEERS = ("torchao", "deepgemm")
 WEIGHTS = ((4096, 4096), (4096, 14336))  # only two, because each is compiled for
+MODEL_TOKENS = (1, 2048)
+STEPS = ((8192, 4096, 4096), (8192, 14336, 4096), (16384, 8192, 8192))
+_LAYERS = [(m, *weight) for m in LAYER_ROWS for weight in WEIGHTS]
+_SHAPES: dict[str, Sequence[tuple[int, ...]]] = {
+    "torchao": _LAYERS,
+    "deepgemm": _LAYERS,
+    "models": [(tokens,) for tokens in MODEL_TOKENS],
+    "fp8_training": STEPS,
+}
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
-    parser.add_argument("peer", nargs="?", choices=PEERS, help="default: both")
+    parser.add_argument("section", nargs="?", choices=_SHAPES, help="default: all")
     parser.add_argument("rows", nargs="*", type=int, help="default: all that are timed")
-    parser.add_argument("--shape", nargs=3, type=int, help="only this m, n and k, in this process")
+    parser.add_argument("--shape", nargs="+", type=int, help="only this shape, in this process")
     options = parser.parse_args(arguments)
-    peers = [options.peer] if options.peer else PEERS
     if options.shape:
-        for peer in peers:
-            import_module(f"benchmarks.{peer}").compile_for(*options.shape)
+        if not options.section:
+            parser.error("--shape needs a section")
+        import_module(f"benchmarks.{options.section}").compile_for(*options.shape)
         return 0
     commands = [
-        [sys.executable, "-m", "benchmarks.peers", peer, "--shape", *map(str, (m, *weight))]
-        for peer, m, weight in product(peers, options.rows or LAYER_ROWS, WEIGHTS)
+        [sys.executable, "-m", "benchmarks.peers", section, "--shape", *map(str, shape)]
+        for section, shapes in _SHAPES.items()
+        for shape in shapes
+        if options.section in (None, section) and (not options.rows or shape[0] in options.rows)
     ]
     statuses = [process.wait() for process in [*map(subprocess.Popen, commands)]]
     return int(any(statuses))

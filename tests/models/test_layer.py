@@ -11,26 +11,13 @@ from torch import nn
 import ltbind
 from ltbind.torch import Linear, convert, restore
 from ltbind.torch._formats import FORMATS
+from models.tiny import error, rounded
 
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 
 def plain(device, dtype=torch.bfloat16, sizes=(272, 136)):
     return nn.Linear(*sizes, device=device, dtype=dtype)
-
-
-def error(y, expected):
-    return float(((y.double() - expected.double()).norm() / expected.double().norm()).detach())
-
-
-def rounded(x, dtype, mode):
-    """A matrix after quantising, in float64."""
-    values, scale = ltbind.quantize(x.detach(), dtype, mode=mode)
-    if mode == "128x128":
-        scale = scale.repeat_interleave(128, 0)[: len(x)]
-    if mode.endswith("x128"):
-        scale = scale.repeat_interleave(128, 1)[:, : x.shape[1]]
-    return values.double() * (scale[:, None] if mode == "vector" else scale).double()
 
 
 @each_format

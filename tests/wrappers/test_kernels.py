@@ -44,6 +44,10 @@ ANY_GPU = [
         "quantize_turned",
         {"X_FORMAT": "Float32", "VALUE_CODE": 3, "PHASE": "MEASURE", "VALUES_FIT": 0},
     ),
+    *(
+        ("quantize_both", {"X_FORMAT": "BFloat16", "VALUE_CODE": 29, "PHASE": x, "ONE_SCALE": one})
+        for x, one in (("OWN", 0), ("MEASURED", 1))
+    ),
     ("dequantize", {"VALUE_CODE": 28, "SCALE_CODE": 30, "TARGET_CODE": 14}),
 ]
 KERNELS = [

@@ -119,3 +119,34 @@ def test_only_a_tiny_product_gets_the_kernels_that_are_quickest_to_launch(emulat
     tiny, small = np.ones((64, 64), F16), np.ones((256, 256), F16)
     assert "id=66 " not in ltbind.Linear(tiny).explain(tiny)
     assert "id=66 " in ltbind.Linear(small).explain(small)
+
+
+@pytest.mark.parametrize("shape", [(320, 256), (50, 100)], ids=str)
+@pytest.mark.parametrize("input_dtype", [None, "float16"])
+def test_the_function_is_a_layer_that_reads_its_weight_each_time(
+    each_kind, random, shape, input_dtype
+):
+    bias = each_kind.put(draw(random, shape[0], F16))
+    w, scale = ltbind.quantize(each_kind.put(draw(random, shape, F16)), E4M3, mode="vector")
+    options = {"weight_scale": scale, "weight_mode": "vector", "input_dtype": input_dtype}
+    for rows in (1, 70, 70):
+        x = each_kind.put(draw(random, (rows, shape[1]), F16))
+        expected = each_kind.get(ltbind.Linear(w, bias, activation="relu", **options)(x))
+        y = ltbind.linear(x, w, bias, activation="relu", **options)
+        assert_close(each_kind.get(y), wide(expected))
+        each_kind.write(w, draw(random, shape, F16).astype(E4M3))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "text"),
+    [
+        ({"input_dtype": "int8"}, TypeError, "Quantise it first"),
+        ({"input_mode": "vector"}, ValueError, "needs an FP8 or int8"),
+        ({"weight_mode": ["vector"]}, (TypeError, ValueError), "weight_mode"),
+        ({"weight": np.ones(8, F16)}, ValueError, "needs two axes"),
+        ({"weight": None}, TypeError, "weight must be"),
+    ],
+)
+def test_the_function_refuses_by_name(emulated, changes, error, text):
+    with pytest.raises(error, match=text):
+        ltbind.linear(np.ones((2, 8), F16), **{"weight": np.ones((4, 8), F16)} | changes)

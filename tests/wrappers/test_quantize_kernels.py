@@ -97,3 +97,36 @@ def test_every_e8m0_scale_is_read(gpu):
 def test_a_bad_scale_names_its_cause(emulated, scale, error, text):
     with pytest.raises(error, match=text):
         ltbind.quantize(np.ones((4, 8), F32), E4M3, mode="vector", scale=scale)
+
+
+@pytest.mark.parametrize("mode", reference.MODES)
+@pytest.mark.parametrize(
+    ("shape", "dtype", "narrow", "turned"),
+    [
+        ((16, 8), BF16, E4M3, False),
+        ((400, 1032), BF16, E5M2, False),
+        ((136, 272), F32, E4M3, True),
+        ((256, 128), F16, I8, False),
+        ((130, 50), BF16, E4M3, False),  # for the kernels of one axis
+        ((0, 16), F16, E4M3, False),
+    ],
+    ids=str,
+)
+def test_both_axes_at_once(gpu, random, mode, shape, dtype, narrow, turned):
+    x = drawn(random, shape, dtype, turned)
+    if x.size:
+        x[3, 5], x[-1, -2], x[7] = np.nan, -np.inf, 0
+    found = ltbind.quantize_both(given := gpu.put(x), narrow, mode=mode)
+    for results, axis in zip(found, (1, 0), strict=True):
+        assert_same(
+            gpu, results, map(gpu.get, ltbind.quantize(given, narrow, mode=mode, axis=axis))
+        )
+
+
+@pytest.mark.parametrize("mode", reference.MODES)
+def test_both_axes_read_x_as_few_times_as_the_scale_allows(emulated, mode):
+    ltbind.quantize_both(np.ones((512, 1024), BF16), E4M3, mode=mode)
+    calls = emulated.emulation.calls
+    assert calls["cuLaunchKernelEx"] + calls["cuLaunchKernel"] == (1 if "128" in mode else 2)
+    with pytest.raises(ValueError, match="takes a matrix"):
+        ltbind.quantize_both(np.ones((2, 16, 16), BF16), E4M3, mode=mode)

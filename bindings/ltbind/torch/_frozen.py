@@ -26,16 +26,36 @@ def result_dtype(x: Tensor) -> torch.dtype:
     return dtype
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> Tensor:
-    """The arguments are those of the operator."""
-    if bias is not None and bias.dtype != others[-1]:
-        bias = bias.to(others[-1])
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor,
+    input_scale: Tensor | None,
+    format: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    learns = torch.is_grad_enabled()
+    check_weight(weight, format, learns)
+    if bias is not None and bias.dtype is not dtype:
+        bias = bias.to(dtype)
     if _operators.is_watched(x):
-        return _operator(x, weight, bias, *others)
-    wanted = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    return (_with_gradients if wanted and torch.is_grad_enabled() else _run)(
-        x, weight, bias, *others
-    )
+        return _operator(x, weight.view(torch.int8), bias, scale, input_scale, format, dtype)
+    wanted = learns and (x.requires_grad or (bias is not None and bias.requires_grad))
+    return (_with_gradients if wanted else _run)(x, weight, bias, scale, input_scale, format, dtype)
+
+
+def check_weight(weight: Tensor, format: str, learns: bool) -> None:
+    if weight.dtype is not FORMATS[format].dtype:
+        raise TypeError(
+            f"the weight of a {format!r} layer has become {weight.dtype}. To give the layer a "
+            "floating-point weight, use load_state_dict or ltbind.torch.restore."
+        )
+    if learns and weight.requires_grad:
+        raise RuntimeError(
+            "an 8-bit weight requires a gradient, but it cannot be trained. Use "
+            "convert(model, train=True), or train adapters around it."
+        )
 
 
 def _run(
@@ -48,15 +68,10 @@ def _run(
     dtype: torch.dtype,
 ) -> Tensor:
     _, narrow, weight_mode, input_mode = FORMATS[format]
-    if weight.dtype is not narrow:
-        raise TypeError(
-            f"the weight of a {format!r} layer has become {weight.dtype}. To give the layer a "
-            "floating-point weight, use load_state_dict or ltbind.torch.restore."
-        )
     half = dtype if dtype is torch.float16 else torch.bfloat16
     return ltbind.linear(
         x,
-        weight,
+        weight if weight.dtype is narrow else weight.view(narrow),
         bias,
         weight_scale=scale,
         weight_mode=weight_mode,
@@ -74,18 +89,14 @@ def _fake(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, weight, _, scale, _, ctx.format, _ = inputs
-    if weight.requires_grad:
-        raise RuntimeError(
-            "an 8-bit weight requires a gradient, but it cannot be trained. Use "
-            "convert(model, train=True), or train adapters around it."
-        )
     ctx.save_for_backward(weight, scale)
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (weight, scale), dx, bias = ctx.saved_tensors, None, None
     if ctx.needs_input_grad[0]:
-        dx = dy @ FORMATS[ctx.format].dequantized(weight, scale, dy.dtype)
+        form = FORMATS[ctx.format]
+        dx = dy @ form.dequantized(weight.view(form.dtype), scale, dy.dtype)
     if ctx.needs_input_grad[2]:
         bias = dy.reshape(-1, dy.shape[-1]).sum(0)
     return dx, None, bias, None, None, None, None

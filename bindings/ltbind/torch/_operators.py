@@ -1,4 +1,7 @@
-"""Registers torch's operators, and goes around them where nothing watches, which saves 15 us."""
+"""Registers torch's operators, and goes around them where nothing watches, which saves time.
+
+An operator takes and gives FP8 values as int8, since torch's checks cannot compare FP8 tensors.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -40,9 +40,9 @@ class Converted(nn.Module):  # type: ignore[misc]
             setattr(self, name, nn.Parameter(weight, self._needed_gradients))
             delattr(self, f"{name}_scale")
         self._buffers.pop("input_scale", None)
-        origin, attributes = self._origin, vars(self)
-        for name in (*Converted.__annotations__, "trains"):
-            attributes.pop(name, None)
+        origin = self._origin
+        for name in vars(self).keys() & {*Converted.__annotations__, "trains"}:
+            delattr(self, name)
         self.__class__ = origin
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

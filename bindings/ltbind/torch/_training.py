@@ -52,7 +52,7 @@ def _quantized(
 
 
 def _nothing(like: Tensor) -> _Quantized:
-    return like.new_empty(0), like.new_empty(0)
+    return like.new_empty(0, dtype=torch.int8), like.new_empty(0)
 
 
 def _turned(quantized: _Quantized) -> _Quantized:
@@ -85,7 +85,11 @@ def _forward(
     a, saved_x = _quantized(_rows(x), _VALUES, modes[0], True, for_dw)
     b, saved_weight = _quantized(weight, _VALUES, modes[1], True, for_dx)
     y = _product(a, _turned(b), modes, x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype), bias)
-    return y, *saved_x, *saved_weight
+    return y, *_as_bytes(saved_x), *_as_bytes(saved_weight)
+
+
+def _as_bytes(quantized: _Quantized) -> _Quantized:
+    return quantized[0].view(torch.int8), quantized[1]
 
 
 def _fake_forward(
@@ -98,7 +102,7 @@ def _fake_forward(
         down, across = (rows + BLOCK - 1) // BLOCK, (k + BLOCK - 1) // BLOCK
         shapes = {"tensor": (), "vector": (k,), "1x128": (down, k), "128x128": (across, down)}
         scale = x.new_empty(shapes[mode], dtype=torch.float32)
-        return x.new_empty((k, rows), dtype=_VALUES).T, scale.T if mode == "128x128" else scale
+        return x.new_empty((k, rows), dtype=torch.int8).T, scale.T if mode == "128x128" else scale
 
     modes, rows = _modes(format), (x.numel() // k + _ROWS - 1) // _ROWS * _ROWS
     return (
@@ -116,9 +120,9 @@ def _gradients(
     modes, for_dx, for_dw = _modes(format), weight.ndim == 2, x.ndim == 2
     a, turned = _quantized(_rows(dy), _GRADIENTS, modes[0], for_dx, for_dw)
     if for_dx:
-        _product(a, (weight, weight_scale), modes, dx)
+        _product(a, (weight.view(_VALUES), weight_scale), modes, dx)
     if for_dw:
-        _product(_turned(turned), (x, x_scale), (modes[0], modes[0]), dw)
+        _product(_turned(turned), (x.view(_VALUES), x_scale), (modes[0], modes[0]), dw)
     return dx, dw
 
 

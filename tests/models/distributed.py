@@ -1,0 +1,45 @@
+"""One of the two processes of test_training.py, on CPU tensors in the emulator."""
+
+import copy
+import sys
+
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import ltbind.torch
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def check(rank, wrap, train):
+    torch.manual_seed(0)
+    alone = nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 16))
+    ltbind.torch.convert(alone, "fp8-tensor", train=train)
+    shared = wrap(copy.deepcopy(alone))
+    optimizers = [torch.optim.SGD(model.parameters(), 0.5) for model in (alone, shared)]
+    for batches in torch.randn(3, 2, 20, 32):
+        for x in batches:
+            (alone(x).square().mean() / 2).backward()
+        shared(batches[rank]).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    for own, expected in zip(shared.parameters(), alone.parameters(), strict=True):
+        whole = own.full_tensor() if hasattr(own, "full_tensor") else own
+        torch.testing.assert_close(whole.float(), expected.float())
+
+
+if __name__ == "__main__":
+    rank = int(sys.argv[2])
+    distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+    with ltbind.testing.emulate():
+        check(rank, nn.parallel.DistributedDataParallel, train=True)
+        check(rank, sharded, train=True)
+    distributed.destroy_process_group()

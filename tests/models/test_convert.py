@@ -1,0 +1,205 @@
+"""Which layers `convert` takes, and whole models: transformers' and PEFT's."""
+
+import copy
+import gc
+import inspect
+import pickle
+import subprocess
+import sys
+import weakref
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import ltbind.torch
+from ltbind.torch import Linear, convert, restore
+from models import tiny
+from models.tiny import error
+
+
+def converted(model):
+    return [name for name, module in model.named_modules() if isinstance(module, Linear)]
+
+
+def nested():
+    inner = nn.ModuleDict({"up": nn.Linear(8, 8), "down": nn.Linear(8, 8)})
+    return nn.ModuleDict({"up": nn.Linear(8, 8), "block": inner})
+
+
+def test_the_interface_stays():
+    promised = {
+        "convert": ["model", "format", "skip", "train"],
+        "restore": ["model"],
+        "Linear": ["in_features", "out_features", "bias", "device", "dtype", "format", "train"],
+    }
+    for name, parameters in promised.items():
+        now = [*inspect.signature(getattr(ltbind.torch, name)).parameters]
+        assert now[: len(parameters)] == parameters
+
+
+def test_importing_ltbind_imports_no_torch():
+    code = "import sys; from ltbind import *; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("skip", "expected"),
+    [
+        ((), ["up", "block.up", "block.down"]),
+        ("up", ["block.up", "block.down"]),
+        (["block"], ["up"]),
+        (iter(["*up"]), ["block.down"]),
+        (lambda module, name: name.endswith("down"), ["up", "block.up"]),
+    ],
+)
+def test_skip(skip, expected):
+    model = nested()
+    assert convert(model, skip=skip) is model
+    assert converted(model) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "text"),
+    [
+        ({"skip": ["down"]}, ValueError, r"Did you mean '\*\.down'"),
+        ({"skip": [3]}, TypeError, "skip takes names"),
+        ({"format": "fp4"}, ValueError, "Choose from 'fp8'"),
+        ({"format": "int8", "train": True}, ValueError, "train=True takes"),
+        ({"train": "no"}, TypeError, "True or False"),
+    ],
+)
+def test_bad_options_change_nothing(options, kind, text):
+    with pytest.raises(kind, match=text):
+        convert(model := nested(), **options)
+    assert converted(model) == []
+
+
+def test_formats_mix_only_by_skipping():
+    model = convert(convert(nested(), skip="block"), skip="block")
+    with pytest.raises(ValueError, match="up is converted already"):
+        convert(model, "int8")
+    convert(model, "int8", skip="up")
+    assert [model.get_submodule(name).format for name in converted(model)] == ["fp8", *["int8"] * 2]
+
+
+def test_each_weight_is_freed_before_the_next_and_a_failure_can_be_resumed(monkeypatch):
+    model, alive, quantized = nested(), [], Linear._quantized
+    weights = [weakref.ref(x) for x in model.parameters() if x.ndim == 2]
+
+    def counting(*arguments):
+        alive.append(sum(weight() is not None for weight in weights))
+        if len(alive) == 2:
+            raise torch.OutOfMemoryError
+        return quantized(*arguments)
+
+    monkeypatch.setattr(Linear, "_quantized", counting)
+    with pytest.raises(torch.OutOfMemoryError):
+        convert(model)
+    assert converted(model) == ["up"] and type(model.block.up) is nn.Linear
+    gc.collect()
+    assert len(converted(convert(model))) == 3
+    assert alive == [3, 2, 2, 1]
+
+
+def test_what_parents_read_or_share_is_left(device):
+    encoder = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    decoder = nn.TransformerDecoderLayer(16, 2, 32, batch_first=True)
+    first, tied, twice = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+    tied.weight = first.weight
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    model = nn.ModuleList([encoder, decoder, first, tied, normed, twice, twice]).to(device).eval()
+    assert converted(convert(model)) == ["1.linear1", "1.linear2", "5"]
+    x = torch.randn(1, 3, 16, device=device)
+    with torch.no_grad():
+        assert decoder(x, encoder(x)).isfinite().all()
+
+
+def test_heads_and_float32_modules_are_left():
+    model = tiny.llama()
+    model._keep_in_fp32_modules = ["down_proj"]
+    classifier = transformers.LlamaForSequenceClassification(model.config)
+    assert len(converted(convert(model))) == 12 and type(model.lm_head) is nn.Linear
+    assert len(converted(convert(classifier))) == 14 and type(classifier.score) is nn.Linear
+    assert not [name for name in converted(convert(tiny.t5())) if name.endswith(("wo", "head"))]
+
+
+def test_it_warns_of_what_it_left():
+    class Own(nn.Linear):
+        pass
+
+    with pytest.warns(UserWarning, match=r"The first is 1 \(Own\)"):
+        convert(nn.Sequential(nn.Linear(4, 4), Own(1024, 1024)))
+    with pytest.warns(UserWarning, match="no layer"):
+        convert(nn.ReLU())
+
+
+def test_hooks_stay(device):
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    layer, seen = nn.Linear(16, 16, device=device), []
+    layer.register_forward_hook(lambda *_: seen.append(1))
+    add_hook_to_module(layer, ModelHook())
+    x = torch.randn(2, 16, device=device)
+    assert error(convert(layer)(x), restore(layer)(x)) < 0.05
+    assert seen == [1, 1]
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8-block", "int8-weight"])
+@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, tiny.t5])
+@torch.no_grad()
+def test_a_model_converts_generates_and_is_restored(device, make, format):
+    original, ids = make(device), tiny.tokens(device)
+    model = pickle.loads(pickle.dumps(convert(copy.deepcopy(original), format)))
+    logits = model(ids, labels=ids).logits
+    assert 0 < error(logits, original(ids, labels=ids).logits) < 0.1
+    generated = model.generate(ids, do_sample=False, min_new_tokens=3, max_new_tokens=3)
+    assert generated.shape[1] in (4, 15)
+
+    other = convert(make(device), format)
+    other.load_state_dict(original.state_dict())
+    assert torch.equal(other(ids, labels=ids).logits, logits)
+
+    assert repr(restore(model)) == repr(original)
+    restored, expected = model.state_dict(), original.state_dict()
+    assert restored.keys() == expected.keys()
+    assert max(error(restored[key] + 1e-9, expected[key] + 1e-9) for key in expected) < 0.04
+    assert all(x.requires_grad for x in model.parameters())
+
+
+def with_lora(model, **options):
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **options))
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8-weight"])
+@pytest.mark.parametrize("converts_first", [True, False])
+def test_lora_trains_and_merges_after_restore(device, format, converts_first):
+    model, ids = tiny.llama(device), tiny.tokens(device)
+    model = (
+        with_lora(convert(model, format)) if converts_first else convert(with_lora(model), format)
+    )
+    assert len(converted(model)) == 14
+    model.gradient_checkpointing_enable()
+    optimizer = torch.optim.Adam([x for x in model.train().parameters() if x.requires_grad], 1e-2)
+    losses = []
+    for _ in range(6):
+        optimizer.zero_grad()
+        losses.append(model(ids, labels=ids).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.9 * losses[0]
+
+    expected = model.eval()(ids).logits
+    for safe in (False, True):
+        with pytest.raises(TypeError, match=r"ltbind\.torch\.restore"):
+            copy.deepcopy(model).merge_and_unload(safe_merge=safe)
+    assert error(restore(model).merge_and_unload()(ids).logits, expected) < 0.08
+
+
+def test_dora_is_refused():
+    with pytest.raises(TypeError, match="DoRA"):
+        with_lora(convert(tiny.llama(), "int8"), use_dora=True)
+    with pytest.raises(TypeError, match="DoRA"):
+        convert(with_lora(tiny.llama(), use_dora=True))
