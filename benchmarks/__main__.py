@@ -16,9 +16,9 @@ from benchmarks.results import Comparison, Run, Section, Timing, merged, ratio
 from scripts import pages
 
 SECTIONS = (
-    "models",
     "fp8_training",
     "sizes",
+    "models",
     "quantised",
     "quantize",
     "older_gpus",

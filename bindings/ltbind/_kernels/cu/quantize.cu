@@ -118,14 +118,6 @@ DEVICE void load(const Parameters& p, Tile tile, u32 member, bool exists, HeldRu
     });
 }
 
-DEVICE u32 measure_held(const HeldRun (&held)[HELD]) {
-    u32 largest = largest_of(held, HELD);
-    if (largest < INFINITE) return largest;
-    largest = 0;
-    UNROLL for (const HeldRun& run : held) largest = max(largest, measure(run));
-    return largest;
-}
-
 extern "C" __global__ void __launch_bounds__(1024) quantize(const Parameters launched) {
     const Parameters p = with_fixed(launched);
     const bool is_block = p.team > 32;

@@ -96,3 +96,12 @@ DEVICE u32 measure(const Held<Format>& run) {
     run.read(x);
     return measure(x);
 }
+
+template <class Format, int COUNT>
+DEVICE u32 measure_held(const Held<Format> (&held)[COUNT]) {
+    u32 largest = largest_of(held, COUNT);
+    if (largest < INFINITE) return largest;
+    largest = 0;
+    UNROLL for (const auto& run : held) largest = max(largest, measure(run));
+    return largest;
+}

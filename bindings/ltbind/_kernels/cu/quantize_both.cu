@@ -25,7 +25,10 @@ extern "C" __global__ void __launch_bounds__(SIDE) quantize_both(const Parameter
     // The blocks that were measured last are still cached.
     const u32 place = PHASE == MEASURED ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     const u32 across = (p.columns + SIDE - 1) / SIDE, block[2] = {place / across, place % across};
-    const int own = threadIdx.x, row = own % 8 * SPAN, column = own / 8 * RUN;
+    // Neighbours take the same columns, for the transposed stores, or else the same rows.
+    constexpr bool BY_ROWS = ONE_SCALE && PHASE == MEASURE;
+    const int own = threadIdx.x;
+    const int row = (BY_ROWS ? own / 16 : own % 8) * SPAN, column = (BY_ROWS ? own % 16 : own / 8) * RUN;
     const i64 top = (i64)block[0] * SIDE + row, left = (i64)block[1] * SIDE + column;
     const bool exists = top < p.rows && left < p.columns;
     wait_for_earlier_kernels();
@@ -39,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(SIDE) quantize_both(const Parameter
 
     u32 largest = 0;
     if (PHASE != MEASURED && ONE_SCALE) {
-        UNROLL for (const auto& run : held) largest = max(largest, measure(run));
+        largest = measure_held(held);
         of_warp[own / 32] = lanes_max(largest, 32);
         __syncthreads();
         UNROLL for (u32 other : of_warp) largest = max(largest, other);
