@@ -88,12 +88,13 @@ class Grouped:
             algo = heuristic(device, desc, layouts, self.workspace, [self.alignment] * 4, averages)
         addresses = [[matrix.fill(device, random) for matrix in group] for group in matrices]
         a, b, c, d = (pointer_array(device, group, self.array_offset) for group in addresses)
-        a = 0 if self.fault == "null_a" else a
         c = {"own": c, "d": d, "null": 0}[self.c_is]
         alpha, beta = (
             self._factor(device, random, *x) for x in (("a", self.alpha), ("b", self.beta))
         )
         la, lb, lc, ld = layouts
+        if self.c_is == "d" and self.fault != "own_layout_of_c":
+            lc = ld
         size = 0 if self.fault == "small_workspace" else self.workspace
         operands = (alpha, a, la, b, lb, beta, c, lc, d, ld)
         device.call("cublasLtMatmul", device.lt, desc, *operands, algo, device.workspace, size, 0)
@@ -151,7 +152,7 @@ class Grouped:
         return desc
 
     def _scales(self, device, random, mode):
-        if mode in ("tensor", "each"):
+        if mode == "tensor":
             return device.put(powers_of_two(random, len(self.sizes)))
         counts = [(max(m, n) + 4) * (k // 128 + 4) for m, n, k in self.sizes]
         return pointer_array(device, [device.put(powers_of_two(random, n)) for n in counts])
@@ -159,6 +160,6 @@ class Grouped:
     def _factor(self, device, random, name, value):
         if name in self.each_factor:
             factors = [device.put(powers_of_two(random, 1, self.scale)) for _ in self.sizes]
-            return pointer_array(device, factors) if self.pointer_mode else np.zeros(8)
+            return pointer_array(device, factors)
         factor = np.array([value]).astype(DTYPE[self.scale])
         return device.put(factor) if self.pointer_mode else factor

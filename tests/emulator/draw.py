@@ -179,45 +179,56 @@ class Draw(random.Random):
 
     def training(self):
         p = Training(**vars(self.dense()))
-        p.epilogue = self.pick(130, 134, 136, 152, 160, 164, 192, 208, 256, 512)
-        if self.odd(0.04):
-            p.epilogue = self.pick(1, 2, 32, 8, 64, 128, 132, 140, 162, 258, 260, 768)
+        p.epilogue = self.pick(130, 134, 136, 152, 160, 164, 192, 208)
+        if self.random() < 0.08:
+            return self._fp8_aux(p.seed)
         ta, _, tc, td = p.types.split()
-        fp8, gelu = ta in FP8, p.epilogue & (GELU | DGELU)
-        if p.epilogue >= 256 and not fp8 and not self.odd(0.3):
-            p.ops = "N" + p.ops[1] if p.epilogue == 256 else p.ops[0] + "T"
-            p.a, p.b = (Storage(*x)._replace(pad=self.pick(0, 0, 0, 8, 32)) for x in (p.a, p.b))
+        if self.random() < (0.25 if ta in ("f16", "bf16", "f32", "f64") else 0.03):
+            p.epilogue = self.pick(258, 260) if self.odd(0.1) else self.pick(256, 512)
+            if not self.odd(0.3):
+                p.ops = "N" + p.ops[1] if p.epilogue == 256 else p.ops[0] + "T"
+                p.a, p.b = (Storage(*x)._replace(pad=self.pick(0, 0, 8, 32)) for x in (p.a, p.b))
         p.bias_type, p.bias_offset, p.bias_stride = None, 0, 0
         if p.epilogue & (BIAS | GRADIENTS):
-            p.bias_data = ("f16" if tc == "f16" else "bf16") if fp8 else td
-            if self.odd(0.3):
+            p.bias_data = "f32" if td == "i8" else td
+            if ta in FP8:
+                p.bias_data = "f16" if tc == "f16" else "bf16"
+            if self.odd(0.2):
                 p.bias_data = p.bias_type = self.pick("f16", "bf16", "f32", "f32")
             elif self.random() < 0.5:
                 p.bias_type = p.bias_data
-            p.bias_offset = self.pick(1, 2, 4, 8, None) if self.odd(0.12) else 0
-            if p.batch > 1:
-                p.bias_stride = self.pick(0, 260) if self.odd(0.2) else 256
-        if not p.epilogue & AUX and not self.odd(0.05):
+            p.bias_offset = self.pick(1, 2, 4, 8, None) if td != "i8" and self.odd(0.12) else 0
+            p.bias_stride = 256 * (p.batch > 1)
+        if not p.epilogue & AUX:
             p.aux_offset = None
             return p
-        p.aux_data = tc
-        if self.odd(0.6 if fp8 else 0.2) if gelu else self.odd(0.04):
-            p.aux_data = p.aux_type = self.pick(td, tc, "f16", "bf16", "f32", "e4m3", "e4m3")
-        unit = 8 if gelu else 128
-        p.aux_pad = self.pick(-unit, 1, 4, 8, 64) if self.odd(0.12) else self.pick(0, 0, 128)
-        p.aux_offset = self.pick(2, 4, 8, 16, 32, None) if self.odd(0.15) else 0
-        if p.batch > 1:
-            p.aux_gap = self.pick(None, -unit, 4, 8, 64) if self.odd(0.4) else self.pick(0, 128)
-        for name in "sy":
-            p.scales += name * (self.random() < (0.6 if p.aux_type in FP8 else 0.03))
+        p.aux_data, gelu = tc, p.epilogue & (GELU | DGELU)
+        if self.odd(0.3 if gelu else 0.04):
+            p.aux_data = p.aux_type = self.pick(tc, tc, tc, "f16", "bf16", "f32", "e4m3")
+        p.aux_pad = self.pick(-8 if gelu else -128, 8, 64) if self.odd(0.15) else self.pick(0, 128)
+        p.aux_offset = self.pick(16, 32, None) if self.odd(0.15) else 0
+        p.aux_gap = self.pick(0, 128) * (p.batch > 1)
+        p.scales += "s" * self.odd(0.03) + "y" * self.odd(0.03)
+        return p
+
+    def _fp8_aux(self, seed):
+        """Around the one pair of types whose aux may be FP8, with a scale and amax."""
+        tc = self.pick("f16", "f16", "f16", "bf16")
+        p = Training(seed, f"e4m3 e4m3 {tc} e4m3", ops="TN", epilogue=self.pick(160, 164))
+        p.m, p.n, p.k = self.size(16, 0), self.size(16, 0.4), self.size(16, 0)
+        p.aux_type, p.bias_data = self.pick("e4m3", "e4m3", "e4m3", tc, None), tc
+        p.aux_data, p.aux_pad = p.aux_type or tc, self.pick(0, 16)
+        p.scales = "ab" + "".join(name for name in "dxsy" if self.random() < 0.5)
         return p
 
     def pointer_batch(self):
         p = PointerBatch(**vars(self.dense()))
         p.batch = self.pick(1, 2, 3, 3, 5)
-        p.a, p.b, p.c, p.d = (Storage(*x)._replace(batch=None) for x in (p.a, p.b, p.c, p.d))
+        for name in "abcd":  # each matrix of the batch is as aligned as the first
+            storage = Storage(*getattr(p, name))
+            setattr(p, name, storage._replace(batch=None, gap=storage.gap and 32))
         if not self.odd(0.15):
-            p.epilogue = 1
+            p.epilogue, p.bias_type, p.bias_stride = 1, None, 0
         if p.modes != "tensor tensor" and not self.odd(0.3):
             p.modes = "tensor tensor"
         if self.odd(0.1):
@@ -270,15 +281,15 @@ class Draw(random.Random):
         if self.odd(0.05 if p.beta else 0.3):
             p.c_is = "null"
         p.pointer_mode = self.pick(2, 3, 4) if self.odd(0.04) else self.pick(0, 1)
-        p.each_factor = self.pick("a", "b", "ab") if self.odd(0.08) else ""
+        p.each_factor = self.pick("a", "b", "ab") if p.pointer_mode == 1 and self.odd(0.5) else ""
         p.epilogue = self.pick(2, 4, 4, 32) if self.odd(0.08) else 1
-        p.workspace = self.pick(0, 256, 1024, 1 << 16, 1 << 20) if self.odd(0.2) else p.workspace
+        p.workspace = self.pick(0, 1024, 1 << 20) if self.odd(0.1) else p.workspace
         p.array_offset = self.pick(1, 1, 2) if self.odd(0.3) else 0
-        p.alignment = self.pick(2, 8, 16, 16) if self.odd(0.15) else 256
-        if self.odd(0.3):
+        p.alignment = self.pick(2, 8, 16, 16) if self.odd(0.1) else 256
+        if self.odd(0.25):
             p.fault = self.pick(
                 *("no_algo", "no_algo", "no_averages", "no_averages", "small_workspace"),
-                *("count", "plain_a", "null_rows", "null_ld", "one_wide", "null_a"),
+                *("count", "plain_a", "null_rows", "null_ld", "one_wide", "own_layout_of_c"),
             )
         return p
 
@@ -352,6 +363,12 @@ class Draw(random.Random):
         return p
 
 
+def _pointer_batch_is_settled(p):
+    if p.arrays != "abcd" and Storage(*p.d).order == ROW:
+        return False  # the library overlooks the mistake, and faults
+    return not (p.pointer_mode == 4 and p.types.endswith("i8"))  # it faults
+
+
 def settled(p):
     """False where the GPU's answer depends on which fallback kernel happens to fit the sizes.
 
@@ -361,8 +378,12 @@ def settled(p):
         storages = [Storage(*x) for x in (p.a, p.b, p.c, p.d)]
         aligned = all((x.gap or 0) % 16 == x.offset % 16 == 0 for x in storages)
         return aligned or not (p.vectors or p.search)
+    if isinstance(p, Grouped):
+        return "each" not in p.modes or "ab" in p.scales  # or else a null pointer is followed
     if not isinstance(p, Dense):
         return True
+    if isinstance(p, PointerBatch) and not _pointer_batch_is_settled(p):
+        return False
     matrices = a, b, _, d = p.matrices()
     if p.compute not in ("f32", "i32") and a.dtype not in (d.dtype, "f16", "bf16"):
         return False  # undocumented pairs of types

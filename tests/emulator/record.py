@@ -14,18 +14,24 @@ from pathlib import Path
 
 import numpy as np
 
+from emulator.batches import Grouped, PointerBatch
 from emulator.dense import Dense
 from emulator.device import Device
 from emulator.draw import Draw, settled
 from emulator.driver import SCRIPTS, Driver
 from emulator.sparse import Prune, Sparse
 from emulator.storage import Storage
+from emulator.training import Training
 from emulator.transform import Transform
 from emulator.workers import answer_all
 from ltbind import lt, splt
 
 RECORD = Path(__file__).with_name("hopper.jsonl")
-KINDS = {kind.__name__: kind for kind in (Dense, Transform, Sparse, Prune, Driver)}
+GROUPED_RECORD = RECORD.with_name("hopper-grouped.jsonl")  # for a release with grouped layouts
+KINDS = {
+    kind.__name__: kind
+    for kind in (Dense, Transform, Sparse, Prune, Driver, Training, PointerBatch, Grouped)
+}
 COUNTS = {"dense": 600, "transform": 80, "sparse": 250, "prune": 50}
 # Here the library's heuristic and the emulator's both pick split-K, or a kernel for aligned data.
 WORKSPACE_AND_ALIGNMENT = [
@@ -46,14 +52,35 @@ LARGE_SUMS = [
     for kind, fixed in ((Dense, {"scale": "i32", "ops": "TN"}), (Sparse, {}))
     for case in ({}, {"alpha": 3, "beta": 1}, {"alpha": 100})
 ]
+SEARCHES = [
+    Sparse(
+        types=types, compute=compute, search=True, by_plan=True, fault="search_without_workspace"
+    )
+    for types, compute in (("bf16 bf16 bf16 bf16", "f32"), ("i8 i8 i8 i8", "i32"))
+]
+
+
+def drawn(seed, scale, **counts):
+    draw, found = Draw(seed, wildness=0.5), []
+    for kind, count in counts.items():
+        found += itertools.islice(filter(settled, iter(getattr(draw, kind), None)), count * scale)
+    return found
 
 
 def problems(seed, scale):
-    draw = Draw(seed, wildness=0.5)
-    drawn = []
-    for kind, count in COUNTS.items():
-        drawn += itertools.islice(filter(settled, iter(getattr(draw, kind), None)), count * scale)
-    return drawn + WORKSPACE_AND_ALIGNMENT + LARGE_SUMS + [Driver(script) for script in SCRIPTS]
+    return [
+        *drawn(seed, scale, **COUNTS),
+        *WORKSPACE_AND_ALIGNMENT,
+        *LARGE_SUMS,
+        *map(Driver, SCRIPTS),
+        *SEARCHES,
+        *drawn(seed, scale, training=500),
+        *drawn(seed, scale, pointer_batch=200),
+    ]
+
+
+def grouped_problems(seed, scale):
+    return drawn(seed, scale, grouped=300)
 
 
 def describe(problem):
@@ -88,7 +115,10 @@ def header():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=RECORD)
+    parser.add_argument("--output", type=Path)
+    parser.add_argument(
+        "--grouped", action="store_true", help="those problems; needs cuBLASLt 13.10"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of problems")
     parser.add_argument("--workers", type=int, default=4)
@@ -96,10 +126,11 @@ def main():
     args = parser.parse_args()
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:  # no CUDA in here
         rows = [pool.submit(header).result() | {"seed": args.seed}]
-    asked = problems(args.seed, args.scale)
+    asked = (grouped_problems if args.grouped else problems)(args.seed, args.scale)
     answers = answer_all(asked, args.workers, args.seconds)
     rows += [[describe(problem), answer] for problem, answer in zip(asked, answers, strict=True)]
-    args.output.write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows))
+    output = args.output or (GROUPED_RECORD if args.grouped else RECORD)
+    output.write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows))
     refused, lost = (sum(key in answer for answer in answers) for key in ("refused", "lost"))
     print(f"{rows[0]}: {len(asked)} problems, {refused} refused, {lost} lost")
     return bool(lost)

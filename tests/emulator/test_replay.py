@@ -15,7 +15,7 @@ TOLERANCE = {"e5m2": (0.25, 4e-3), "e4m3": (0.125, 4e-3), "i8": (0, 1)}
 
 def agree(problem, ours, theirs):
     def same(key):
-        if key not in ("d", "amax") or isinstance(theirs[key], str):
+        if key not in ("d", "amax", "gradient") or isinstance(theirs[key], str):
             return ours[key] == theirs[key]
         return np.allclose(
             ours[key], theirs[key], *TOLERANCE.get(problem.types.split()[3], (8e-3, 4e-3))
@@ -35,7 +35,7 @@ def test_the_record_is_large_and_about_a_third_refusals():
     assert 0.25 < sum("refused" in answer for _, answer in ROWS) / len(ROWS) < 0.45
 
 
-@pytest.mark.parametrize("kind", record.KINDS)
+@pytest.mark.parametrize("kind", sorted({type(problem).__name__ for problem, _ in ROWS}))
 def test_every_answer_agrees(kind):
     rows = [row for row in ROWS if type(row[0]).__name__ == kind]
     with emulate():

@@ -28,6 +28,7 @@ _STAGES = {FAST: (15, 16, 35), GENERAL: (0,), VECTOR: (0,)}
 _LONG_K = 2048  # from here on the heuristic prefers split-K for a small result
 _SPLITS = (2, 8)
 _MOST_RESULTS = 8
+_GROUPED_WORKSPACE = 64 << 10
 _ALGO = struct.Struct("iIiIIIIHH6i8x")
 _RESULT_SIZE = 96
 _INPUT_FLAGS = {F16: 1, BF16: 2, F32: 8, C64: 8, F64: 16, C128: 16, I8: 32, E4M3: 64, E5M2: 128}
@@ -56,6 +57,13 @@ class Algo:
         give(address, "64s", _ALGO.pack(*astuple(self)[:9], *self.types))
 
     def workspace(self, p: Problem) -> int:
+        if p.d.batch_mode == GROUPED:
+            return _GROUPED_WORKSPACE
+        if p.desc.epilogue & problem.BGRAD:  # partial sums, of each 16 columns
+            return self._for_splits(p) + 4 * p.d.batch * p.d.rows * -(-p.d.cols // 16)
+        return self._for_splits(p)
+
+    def _for_splits(self, p: Problem) -> int:
         if self.splits == 1:
             return 0
         if self.reduction == IN_PLACE:
@@ -87,6 +95,7 @@ class Algo:
 def check_algo(algo: Algo, p: Problem, pointer_alignments: tuple[int, ...]) -> None:
     require(algo.types == p.types, INVALID_VALUE, "the algorithm was made for other types")
     require(algo.id in _STAGES, NOT_SUPPORTED, f"unknown algorithm {algo.id}")
+    require(algo.id == FAST or p.d.batch_mode != GROUPED, NOT_SUPPORTED, "it takes no groups")
     require(algo.splits > 0, NOT_SUPPORTED, "the number of splits must be positive")
     configured = algo.tile in _FAMILY_TILES[algo.id] and algo.stages in _STAGES[algo.id]
     options = (
@@ -117,7 +126,8 @@ def choose(p: Problem, preference: Preference) -> list[Algo]:
         splits += itertools.product(_SPLITS, schemes)
     offered, refusal = [], Refusal(NOT_SUPPORTED, "no algorithm meets the preference")
     is_vector = min(p.d.rows, p.d.cols) == 1 and STORAGE[p.a.dtype].itemsize > 1
-    for family in [FAST] if p.d.batch_mode == GROUPED else [FAST, VECTOR if is_vector else GENERAL]:
+    families = [FAST, VECTOR if is_vector else GENERAL]
+    for family in families[:1] if p.d.batch_mode == GROUPED else families:
         for tile, split in itertools.product(_FAMILY_TILES[family], splits):
             algo = Algo(family, tile, *split, stages=_STAGES[family][-1], types=p.types)
             try:

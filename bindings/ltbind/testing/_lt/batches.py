@@ -10,23 +10,28 @@ from ltbind.testing._lt.problem import Problem
 from ltbind.testing._memory import MemoryFault, read
 
 
-def members(p: Problem, *arrays: int) -> Iterator[tuple[Problem, list[int]]]:
-    """Each product with its addresses of A, B, C and D. It reads device memory."""
+def members(p: Problem, *arrays: int) -> Iterator[tuple[int, Problem, list[int]]]:
+    """Each product with its index and its addresses of A, B, C and D. It reads device memory."""
     if p.d.batch_mode == STRIDED:
-        yield p, list(arrays)
+        yield 0, p, list(arrays)
         return
     for index in range(p.d.batch):
-        a_scale = _scale(p.desc.a_scale, p.desc.a_mode, index)
-        b_scale = _scale(p.desc.b_scale, p.desc.b_mode, index)
         a, b, c, d = (_layout(layout, index) for layout in p.layouts)
-        member = Problem(p.setting, replace(p.desc, a_scale=a_scale, b_scale=b_scale), a, b, c, d)
         if not d.rows or not d.cols:
             continue
+        a_scale = _scale(p.desc.a_scale, p.desc.a_mode, index)
+        b_scale = _scale(p.desc.b_scale, p.desc.b_mode, index)
+        member = Problem(p.setting, replace(p.desc, a_scale=a_scale, b_scale=b_scale), a, b, c, d)
         try:
             rules.check_shapes(member)
+            rules.check_strips(member)
         except Refusal as refusal:
             raise MemoryFault(f"in group {index}, {refusal.reason}") from None
-        yield member, [array and read(array + 8 * index, "P") for array in arrays]
+        yield index, member, [array and pointer(array, index) for array in arrays]
+
+
+def pointer(array: int, index: int) -> int:
+    return int(read(array + 8 * index, "P"))
 
 
 def _layout(layout: Layout, index: int) -> Layout:
@@ -46,6 +51,5 @@ def _size(array: int, wide: int, index: int) -> int:
 
 
 def _scale(address: int, mode: int, index: int) -> int:
-    if not address or mode == problem.TENSOR:
-        return address
-    return address + 4 * index if mode == problem.PER_BATCH else int(read(address + 8 * index, "P"))
+    """Even one scalar for each group is reached through an array of pointers."""
+    return address if mode == problem.TENSOR else pointer(address, index)

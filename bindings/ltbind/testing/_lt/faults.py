@@ -5,9 +5,10 @@ import numpy as np
 from ltbind.testing._gpu import Gpu
 from ltbind.testing._lt import problem
 from ltbind.testing._lt.algorithms import FAST, VECTOR, Algo
+from ltbind.testing._lt.descriptors import Layout
 from ltbind.testing._lt.matrices import COL, stride_alignment
 from ltbind.testing._lt.problem import Problem
-from ltbind.testing._memory import Array, MemoryFault
+from ltbind.testing._memory import Array, MemoryFault, view
 from ltbind.testing._numbers import BF16, F16, F32, STORAGE
 from ltbind.testing._setting import HOPPER
 
@@ -47,6 +48,13 @@ def check_grouped(gpu: Gpu, p: Problem, workspace: int) -> None:
 
 def skips_group(p: Problem) -> bool:
     return not p.k and p.setting.cublaslt < (13, 10)
+
+
+def zero_line_ends(d: Layout, address: int) -> None:
+    """Grouped kernels write each line of D in whole pieces of 16 bytes."""
+    length, lines = (d.rows, d.cols) if d.order == COL else (d.cols, d.rows)
+    size = STORAGE[d.dtype].itemsize
+    view(address + length * size, "u1", (lines, -length * size % 16), (d.ld * size, 1)).fill(0)
 
 
 def takes_tf32(gpu: Gpu, p: Problem) -> bool:

@@ -27,7 +27,7 @@ def cublasLtMatmul(gpu: Gpu, handle: int, desc: int, *args: int) -> None:
     rules.check(p)
     factors = _factors(p, alpha, beta)
     _check_pointers(p, a, b, c, d)
-    unread = p.desc.pointer_mode == problem.HOST and not factors()[1]
+    unread = p.desc.pointer_mode == problem.HOST and not factors(0)[1]
     require(c or unread, INVALID_VALUE, "C is null, but beta is not a 0 on the host")
     require(workspace or not workspace_size, INVALID_VALUE, "the workspace is null")
     require(workspace % 16 == 0, INVALID_VALUE, "the workspace is not aligned to 16 bytes")
@@ -40,16 +40,25 @@ def cublasLtMatmul(gpu: Gpu, handle: int, desc: int, *args: int) -> None:
     needed = algo.workspace(p)
     require(workspace_size >= needed, INVALID_VALUE, f"{needed} bytes of workspace are needed")
     scales = alignment(p.desc.a_scale, p.desc.b_scale)
-    require(scales >= 16, NOT_SUPPORTED, "a scale is not aligned to 16 bytes")
+    is_lax = p.d.batch_mode or (gpu.setting.cublaslt >= (13, 11) and not any(p.modes))
+    least = 4 if is_lax else 16
+    require(scales >= least, NOT_SUPPORTED, f"a scale is not aligned to {least} bytes")
+    if p.desc.epilogue & problem.AUX:
+        training.check_aux(p)
     faults.check_survives(p, reads_c=not unread)
 
     def work() -> None:
         view(workspace, "u1", [needed]).fill(POISON)
         if p.d.batch_mode == GROUPED:
             faults.check_grouped(gpu, p, workspace)
-        for member, addresses in batches.members(p, a, b, c, d):
-            if p.d.batch_mode != GROUPED or not faults.skips_group(member):
-                _run(gpu, member, algo, *factors(), addresses)
+        if p.desc.amax:
+            view(p.desc.amax, "f4", ()).fill(0)
+        for index, member, addresses in batches.members(p, a, b, c, d):
+            if p.d.batch_mode != GROUPED:
+                _run(gpu, member, algo, *factors(index), addresses)
+            elif not faults.skips_group(member):
+                _run(gpu, member, algo, *factors(index), addresses)
+                faults.zero_line_ends(member.d, addresses[3])
 
     submit_for_library(gpu, stream, work, algo.cost_ms(p), EXECUTION_FAILED)
 
@@ -82,16 +91,23 @@ def _per_row(p: Problem, address: int, dtype: int, batch_stride: int) -> Array:
     return widen(view(address, STORAGE[dtype], shape, (batch_stride, 1, 0)), dtype)
 
 
-def _factors(p: Problem, alpha: int, beta: int) -> Callable[[], tuple[Array, Array]]:
-    """Alpha and beta: read now from the host, or when the work runs from the device."""
+def _factors(p: Problem, alpha: int, beta: int) -> Callable[[int], tuple[Array, Array]]:
+    """Alpha and beta of a group: read now from the host, or when the work runs from the device."""
     mode, dtype = p.desc.pointer_mode, p.desc.scale_type
+    alpha_stride, beta_stride = p.desc.alpha_group_stride, p.desc.beta_group_stride
+
+    def on_device(address: int, stride: int, group: int) -> Array:
+        return scalar(batches.pointer(address, stride * group) if stride else address, dtype)
+
     if mode == problem.HOST:
+        if alpha_stride or beta_stride:
+            raise MemoryFault("an alpha or beta for each group must be on the device")
         frozen = scalar(alpha, dtype), scalar(beta, dtype)
-        return lambda: frozen
+        return lambda _: frozen
     if mode == problem.DEVICE:
-        return lambda: (scalar(alpha, dtype), scalar(beta, dtype))
+        return lambda i: (on_device(alpha, alpha_stride, i), on_device(beta, beta_stride, i))
     host_beta = scalar(beta, dtype)
-    return lambda: (_per_row(p, alpha, dtype, p.desc.alpha_stride), host_beta)
+    return lambda _: (_per_row(p, alpha, dtype, p.desc.alpha_stride), host_beta)
 
 
 def _scaled(values: Array, address: int, mode: int) -> Array:
@@ -165,7 +181,8 @@ def _finish(
     if desc.epilogue & problem.GELU:
         result = _numbers.gelu(carried(result))
     if desc.amax:
-        view(desc.amax, "f4", ())[...] = np.abs(result).max()
+        amax = view(desc.amax, "f4", ())
+        amax[...] = np.maximum(amax, np.abs(result).max())
     if desc.d_scale and p.d.dtype in FP8:
         result = result * view(desc.d_scale, "f4", ())
     store(d, p.d, result.astype(np.int32) if desc.scale_type == I32 else result)

@@ -56,7 +56,11 @@ class Problem:
 
     @property
     def aux_type(self) -> int:
-        return self.d.dtype if self.desc.aux_type == -1 else self.desc.aux_type
+        return self.c.dtype if self.desc.aux_type == -1 else self.desc.aux_type
+
+    @property
+    def has_gelu_aux(self) -> bool:
+        return bool(self.desc.epilogue & AUX and self.desc.epilogue & (GELU | DGELU))
 
     @property
     def bias_type(self) -> int:

@@ -6,7 +6,7 @@ fallback kernel takes some sizes of an otherwise refused product, the emulator r
 
 from ltbind.testing._gpu import NotEmulated, alignment, require
 from ltbind.testing._lt import problem as c
-from ltbind.testing._lt.descriptors import GROUPED, INVARIANCE_UNSET, POINTER_ARRAY
+from ltbind.testing._lt.descriptors import GROUPED, INVARIANCE_UNSET, POINTER_ARRAY, STRIDED
 from ltbind.testing._lt.library import INVALID_VALUE, NOT_SUPPORTED
 from ltbind.testing._lt.matrices import COL, CONJUGATE, ROW, N, least_ld, require_plain, shape_after
 from ltbind.testing._lt.problem import Problem
@@ -27,6 +27,17 @@ from ltbind.testing._numbers import (
 from ltbind.testing._setting import HOPPER
 
 _EPILOGUES = (1, 2, 4, 6, 32, 36, 130, 134, 136, 152, 160, 164, 192, 208, 256, 512)
+# The training epilogues that FP8 kernels lack, by A's scale mode and the size of D's type.
+_FP8_LACKS = {
+    (c.TENSOR, 1): (136, 152, 192, 208),
+    (c.TENSOR, 4): (152, 164, 208),
+    (c.OUTER_VECTOR, 2): (134, 160, 164),
+    (c.OUTER_VECTOR, 4): (134, 152, 164, 208),
+    (c.VEC128, 2): (160, 164),
+    (c.VEC128, 4): (152, 160, 164, 208),
+    (c.BLOCK128, 2): (134, 164),
+    (c.BLOCK128, 4): (134, 152, 164, 208),
+}
 _FULL = 2
 _MODES = [
     (c.TENSOR, c.TENSOR),
@@ -75,10 +86,14 @@ def check(p: Problem) -> None:
     _check_types(p)
     _check_output(p)
     _check_scales(p)
-    _check_batches(p)
-    _check_training(p)
+    _check_aux_type(p)
     check_shapes(p)
+    _check_batch_types(p)
+    _check_batches(p)
     _check_gpu(p)
+    if p.is_fp8:
+        _check_k_major(p, 1)
+    _check_aux_ld(p)
     _check_kernels(p)
     if p.is_fp8:
         _check_fp8_kernels(p)
@@ -106,40 +121,62 @@ def _check_gpu(p: Problem) -> None:
 
 
 def _check_batches(p: Problem) -> None:
-    mode = p.d.batch_mode
+    desc, mode = p.desc, p.d.batch_mode
     _invalid_unless(all(x.batch_mode == mode for x in p.layouts), "the batch modes differ")
-    if not mode:
-        return
-    _invalid_unless(
-        mode == POINTER_ARRAY or (mode == GROUPED and p.setting.cublaslt >= (13, 2)),
-        f"unknown batch mode {mode}",
+    has_factors = desc.alpha_group_stride or desc.beta_group_stride
+    _invalid_unless(mode == GROUPED or not has_factors, "only groups have their own alpha or beta")
+    if mode == GROUPED:
+        arrays = (array for x in p.layouts for array in (x.rows_array, x.cols_array, x.ld_array))
+        _invalid_unless(all(arrays), "a grouped layout lacks an array")
+        widths = {(x.wide_sizes, x.wide_ld) for x in p.layouts}
+        _invalid_unless(len(widths) == 1, "the layouts' arrays differ in integer width")
+    else:
+        _invalid_unless(mode in (STRIDED, POINTER_ARRAY), f"unknown batch mode {mode}")
+    _unsupported_unless(
+        not mode or desc.epilogue == c.NO_EPILOGUE, "this batch mode has no epilogue"
     )
-    _unsupported_unless(p.desc.epilogue == c.NO_EPILOGUE, "this batch mode has no epilogue")
-    if mode == POINTER_ARRAY:
-        _unsupported_unless(p.modes == _MODES[0], "a pointer-array batch needs tensor scales")
-        return
-    arrays = (array for x in p.layouts for array in (x.rows_array, x.cols_array, x.ld_array))
-    _invalid_unless(all(arrays), "a grouped layout lacks an array")
-    _unsupported_unless(p.a.dtype in (F16, BF16, *FP8), "no grouped kernel has these types")
-    _unsupported_unless(all(x.order == COL for x in p.layouts), "groups need column order")
-    _unsupported_unless(c.OUTER_VECTOR not in p.modes, "no grouped kernel has vector scales")
-    strides = p.desc.alpha_group_stride or p.desc.beta_group_stride
-    _unsupported_unless(not strides, "no grouped kernel has an alpha or beta for each group")
 
 
-def _check_training(p: Problem) -> None:
+def _check_batch_types(p: Problem) -> None:
+    if p.d.batch_mode == POINTER_ARRAY:
+        _invalid_unless(p.modes == _MODES[0], "a pointer-array batch needs tensor scales")
+    elif p.d.batch_mode == GROUPED:
+        _invalid_unless(c.OUTER_VECTOR not in p.modes, "groups cannot have vector scales")
+        _unsupported_unless(p.a.dtype in (F16, BF16, *FP8), "no grouped kernel has these types")
+
+
+def _check_sums(p: Problem) -> None:
+    """Those of BGRADA and BGRADB."""
+    epilogue = p.desc.epilogue
+    if epilogue & (c.BGRADA | c.BGRADB):
+        _unsupported_unless(p.a.dtype in (F16, BF16, F32, F64), "no sums of operands of this type")
+        _unsupported_unless(epilogue in (c.BGRADA, c.BGRADB), "sums go with no other epilogue")
+    if epilogue == c.BGRADA:
+        plain = p.a.order == COL and p.desc.op_a == N
+        _unsupported_unless(plain, "BGRADA needs a column-major A that is not transposed")
+    if epilogue == c.BGRADB:
+        transposed = p.b.order == COL and p.desc.op_b != N
+        _unsupported_unless(transposed, "BGRADB needs a column-major B that is transposed")
+
+
+def _check_aux_type(p: Problem) -> None:
     desc = p.desc
-    if desc.epilogue & c.AUX:
-        unit = 8 if desc.epilogue & (c.GELU | c.DGELU) else 128
-        _unsupported_unless(p.d.order == COL, "aux needs a column-major D")
-        _invalid_unless(desc.aux, "aux is null")
-        _invalid_unless(desc.aux_ld >= p.d.rows, "the ld of aux is less than the rows of D")
-        _invalid_unless(desc.aux_ld % unit == 0, f"the ld of aux is not a multiple of {unit}")
-        _invalid_unless(desc.aux_stride % unit == 0, f"aux's stride is not a multiple of {unit}")
-    if desc.epilogue == c.BGRADA:
-        _unsupported_unless((p.a.order, desc.op_a) == (COL, N), "BGRADA needs a plain A")
-    if desc.epilogue == c.BGRADB:
-        _unsupported_unless(p.b.order == COL and desc.op_b != N, "BGRADB needs a transposed B")
+    is_narrow = p.has_gelu_aux and p.aux_type == E4M3 and p.types[2:] == (E4M3, E4M3, F16, E4M3)
+    _invalid_unless(
+        is_narrow or not (desc.aux_scale or desc.aux_amax),
+        "a scale or amax of aux needs an FP8 aux",
+    )
+    if p.has_gelu_aux:
+        _invalid_unless(is_narrow or p.aux_type == p.c.dtype, "aux must have the type of C")
+    elif desc.epilogue & c.AUX:
+        _invalid_unless(desc.aux_type == -1, "the aux of ReLU is a bit mask, and has no type")
+
+
+def _check_aux_ld(p: Problem) -> None:
+    if p.desc.epilogue & c.AUX and p.desc.aux:
+        _invalid_unless(p.desc.aux_ld >= p.d.rows, "the ld of aux is less than the rows of D")
+        whole = p.has_gelu_aux or p.desc.aux_ld % 128 == 0
+        _invalid_unless(whole, "the ld of a bit mask is not a multiple of 128")
 
 
 def _check_types(p: Problem) -> None:
@@ -156,10 +193,12 @@ def _check_types(p: Problem) -> None:
 def _check_output(p: Problem) -> None:
     _invalid_unless(p.c.order == p.d.order, "C and D differ in order")
     _invalid_unless((p.c.rows, p.c.cols) == (p.d.rows, p.d.cols), "C and D differ in shape")
+    _check_sums(p)
+    by_columns = p.d.order != ROW or not p.desc.epilogue & (c.WITH_BIAS | c.AUX)
+    _unsupported_unless(by_columns, "a bias or aux needs a column-major D")
+    stated = p.is_fp8 or p.desc.bias_type in (-1, p.bias_type)
+    _invalid_unless(stated, f"the bias type must be {p.bias_type}")
     if p.desc.epilogue & c.WITH_BIAS:
-        _unsupported_unless(p.d.order != ROW, "a bias needs a column-major D")
-        stated = p.is_fp8 or p.desc.bias_type in (-1, p.bias_type)
-        _invalid_unless(stated, f"the bias type must be {p.bias_type}")
         size = STORAGE[p.d.dtype].itemsize
         _invalid_unless(p.desc.bias % size == 0, f"the bias is not aligned to {size} bytes")
 
@@ -258,17 +297,26 @@ def _check_fp8_kernels(p: Problem) -> None:
     _unsupported_unless(
         c.VEC128 not in p.modes or not desc.fast_accum, "no fast accumulation with block scales"
     )
-    for mode, size in zip(p.modes, (p.d.rows, p.d.cols), strict=True):
-        _unsupported_unless(
-            mode != c.VEC128 or size % 4 == 0, "1x128 scales need a multiple of 4 lines"
-        )
-    if desc.epilogue & c.BIAS:
+    check_strips(p)
+    lacking = _FP8_LACKS.get((desc.a_mode, STORAGE[p.d.dtype].itemsize), ())
+    _unsupported_unless(
+        desc.epilogue not in lacking, "no FP8 kernel has this epilogue with these scales and this D"
+    )
+    if desc.epilogue & c.WITH_BIAS:
         _unsupported_unless(
             desc.bias_type in (-1, p.bias_type), f"the bias type must be {p.bias_type}"
         )
+    if desc.epilogue & c.WITH_BIAS:
         stride = 2 * desc.bias_stride * (p.d.batch > 1)
         _unsupported_unless(
             alignment(desc.bias, stride) >= 16, "the bias is not aligned to 16 bytes"
+        )
+
+
+def check_strips(p: Problem) -> None:
+    for mode, size in zip(p.modes, (p.d.rows, p.d.cols), strict=True):
+        _unsupported_unless(
+            mode != c.VEC128 or size % 4 == 0, "1x128 scales need a multiple of 4 lines"
         )
 
 
