@@ -19,6 +19,7 @@ SECTIONS = (
     "fp8_training",
     "sizes",
     "models",
+    "grouped",
     "quantised",
     "quantize",
     "older_gpus",

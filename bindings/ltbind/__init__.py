@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         SymbolNotFoundError,
         UnsupportedError,
     )
+    from ltbind._matmul.grouped.api import GroupedMatmulPlan, grouped_matmul
     from ltbind._matmul.linear import Linear, linear
     from ltbind._matmul.matmul import matmul
     from ltbind._matmul.plan import MatmulPlan
@@ -36,6 +37,7 @@ __all__ = [
     "Conv2dPlan",
     "EmbeddingPlan",
     "Error",
+    "GroupedMatmulPlan",
     "LibraryNotFoundError",
     "Linear",
     "MatmulPlan",
@@ -48,6 +50,7 @@ __all__ = [
     "conv2d",
     "descriptors",
     "embedding",
+    "grouped_matmul",
     "linear",
     "lt",
     "matmul",
@@ -66,6 +69,7 @@ _HOMES = {
     "CacheInfo": "_plan.caches",
     "Conv2dPlan": "_ops.conv.conv2d",
     "EmbeddingPlan": "_ops.embedding",
+    "GroupedMatmulPlan": "_matmul.grouped.api",
     "Linear": "_matmul.linear",
     "MatmulPlan": "_matmul.plan",
     "ScaleSet": "_matmul.scales",
@@ -73,6 +77,7 @@ _HOMES = {
     "clear_caches": "_plan.caches",
     "conv2d": "_ops.conv.conv2d",
     "embedding": "_ops.embedding",
+    "grouped_matmul": "_matmul.grouped.api",
     "linear": "_matmul.linear",
     "matmul": "_matmul.matmul",
     "probe": "_commands.probe",

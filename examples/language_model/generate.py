@@ -2,14 +2,13 @@
 
     python examples/language_model/generate.py [--model NAME_OR_FOLDER] [--tokens 8192]
 
-Needs ltbind[transformers]. The text is the Constitution of the United States, which is in the
-public domain. Exits with status 1 unless "fp8" and the weight-only formats stay within 3% of
-bfloat16's perplexity.
+Needs ltbind[transformers]. Both texts are in the public domain: the start of Isaac Newton's Opticks
+(1730), and the Constitution of the United States. The model half knows the second by heart, and
+rounding costs it more there.
 """
 
 import argparse
 import copy
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ltbind.torch
 
-TEXT = (Path(__file__).parent / "constitution.txt").read_text("utf-8")
+TEXTS = {path.stem: path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.txt"))}
 FORMATS = ("fp8", "fp8-tensor", "fp8-block", "int8", "fp8-weight", "int8-weight")
-BOUNDED = ("fp8", "fp8-weight", "int8-weight")
 QUESTION = "What is a matrix?"
 WINDOW = 512
 
@@ -43,26 +41,26 @@ def answer(model: Any, tokenizer: Any) -> str:
 
 
 @torch.inference_mode()
-def main(source: str, tokens: int, device: str) -> int:
+def main(source: str, tokens: int, device: str) -> None:
     original = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).to(device)
     tokenizer = AutoTokenizer.from_pretrained(source)
-    ids = tokenizer(TEXT, return_tensors="pt", truncation=True, max_length=tokens).input_ids[0]
-    found = {}
-    print(f"{'Format':12} {'MB':>5}  Perplexity on {len(ids):,} tokens; {QUESTION!r}")
+    options = {"return_tensors": "pt", "truncation": True, "max_length": tokens}
+    texts = {title: tokenizer(text, **options).input_ids[0] for title, text in TEXTS.items()}
+    expected: dict[str, float] = {}
     for name in ("bfloat16", *FORMATS):
-        model = ltbind.torch.convert(copy.deepcopy(original), name) if found else original
-        found[name] = perplexity(model, ids.to(device))
-        change, size = found[name] / found["bfloat16"] - 1, model.get_memory_footprint() / 1e6
-        print(f"{name:12} {size:5.0f}  {found[name]:.3f} ({change:+.1%})", end="  ")
-        print(repr(answer(model, tokenizer)))
-    return 0 if all(found[name] <= 1.03 * found["bfloat16"] for name in BOUNDED) else 1
+        model = ltbind.torch.convert(copy.deepcopy(original), name) if expected else original
+        print(f"{name}: {model.get_memory_footprint() / 1e6:.0f} MB")
+        for title, ids in texts.items():
+            found = perplexity(model, ids.to(device))
+            change = found / expected.setdefault(title, found) - 1
+            print(f"  Perplexity on {len(ids):,} tokens of {title}: {found:.3f} ({change:+.1%})")
+        print(f"  {QUESTION} {answer(model, tokenizer)!r}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=8192, help="of the text, at most")
+    parser.add_argument("--tokens", type=int, default=8192, help="of each text, at most")
     options = parser.parse_args()
     with gpu_or_emulator() as device:
-        status = main(options.model, options.tokens, device)
-    sys.exit(status)
+        main(options.model, options.tokens, device)

@@ -275,7 +275,7 @@ def test_tensors_that_are_refused(saved, load, torch, tmp_path):
         (f"{DOWN}.weight_zero_point", ones.char(), "is not zero"),
         (f"{DOWN}.input_scale", ones[0], "no place for"),
         (f"{DOWN}.pre_quant_scale", ones, "no place for"),
-        (weight.removeprefix("model."), good[weight], "lacks"),
+        (weight.removeprefix("model."), good[weight], "under two names"),
         ("model.norm.weight", None, "lacks"),
         ("model.norm.weight", ones[:5, 0], r"is \[5\], but"),
         (embedding, good[embedding].to(torch.float8_e4m3fn), "Embedding"),
@@ -292,7 +292,6 @@ def test_tensors_that_are_refused(saved, load, torch, tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "layers", "message"),
     [
-        ("MixtralForCausalLM", "w1.weight", "quantised experts"),
         ("GPT2LMHeadModel", "c_fc.weight", "Conv1D"),
         ("NomicBertModel", "Wqkv.weight", "split, join or reorder"),
         ("Qwen2ForCausalLM", "q_proj.weight", "tied"),

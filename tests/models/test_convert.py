@@ -203,3 +203,12 @@ def test_dora_is_refused():
         with_lora(convert(tiny.llama(), "int8"), use_dora=True)
     with pytest.raises(TypeError, match="DoRA"):
         convert(with_lora(tiny.llama(), use_dora=True))
+
+
+def test_transformers_may_not_save_weights_without_their_meaning(tmp_path):
+    model = convert(tiny.llama())
+    with pytest.raises(TypeError, match=r"ltbind\.torch\.save_pretrained"):
+        model.save_pretrained(tmp_path)
+    with_lora(copy.deepcopy(model)).save_pretrained(tmp_path)
+    restore(model).save_pretrained(tmp_path)
+    assert {"adapter_model.safetensors", "model.safetensors"} < {x.name for x in tmp_path.iterdir()}

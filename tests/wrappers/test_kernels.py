@@ -23,6 +23,13 @@ FEW_ROWS = {"TILES": 1, "ROWS": 1, "WARPS": 8, "STAGES": 2, "RESIDENT": 2, "BLOC
 FEW_ROWS |= {"VALUE_CODE": 28, "VALUE_IS_INT8": 0, "W_CODE": 28}
 FEW_ROWS |= {"SCALE_X_CODE": -1, "SCALE_W_CODE": 0, "TARGET_CODE": 14}
 TYPES = {"activation": 3} | {f"code[{i}]": x for i, x in enumerate([14, 10, 0, 30, -1, 2, 28])}
+COLLECT = {
+    "SUMS_CODE": 0,
+    "TARGET_CODE": 14,
+    "SCALE_X_CODE": 0,
+    "SCALE_W_CODE": -1,
+    "REAL": "float",
+}
 COPY = Variant("elementwise.cu", "copy", (("BYTES", 1),))
 ANY_GPU = [
     ("copy", {"BYTES": 1}),
@@ -55,6 +62,8 @@ KERNELS = [
     ("few_rows", (8, 0), FEW_ROWS | {"VALUE_CODE": BF16.code}),
     ("few_rows", (8, 9), FEW_ROWS | {"X_FORMAT": "Float16", "HELD": 2}),
     ("few_rows", (12, 0), FEW_ROWS | {"VALUE_CODE": 3, "W_CODE": 3, "VALUE_IS_INT8": 1}),
+    ("few_rows", (9, 0), FEW_ROWS | {"GROUPED": 1}),
+    *((name, (7, 5), COLLECT) for name in ("list_tiles", "move_tiles", "collect_rows")),
     ("gather", (7, 5), {"UNIT": 16, "THREADS": 128, "LOADS": 4}),
     ("conv_depthwise", (7, 5), {"ELEMENT": F16.code, "VECTOR": 8, "ROWS": 2}),
     ("conv_tiled", (7, 5), {"ELEMENT": BF16.code, **TILED}),
@@ -77,7 +86,7 @@ def test_a_kernel_compiles_and_has_the_struct_that_python_fills(
     folder, monkeypatch, name, capability, defines
 ):
     file = "elementwise.cu" if name in ("copy", "finish") else f"{name}.cu"
-    file = file.replace("_turned", "")
+    file = "grouped.cu" if defines is COLLECT else file.replace("_turned", "")
     ffi, pointer, _ = parameters_of(file, name)
     struct, text = pointer.item, compiler.source(file)
     *fields, (_, padding) = struct.fields

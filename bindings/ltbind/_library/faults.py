@@ -302,12 +302,12 @@ NULL_TRANSFORM_B = _row(
     "`transform` always passes a B, and `lt` refuses the call that faults",
     seen=True,
 )
-_row(
+GROUPED_SCALARS = _row(
     "grouped-scalars",
     Effect.WRONG,
     "Grouped GEMM is wrong with host alpha and beta, and before 13.6.1 hangs on a workspace that "
     "is used again",
-    "The array functions do not use it",
+    "`grouped_matmul` takes another route",
     ((13, 4), (13, 8)),
     on=_HOPPER,
     number="6681084, 6456362",
@@ -316,7 +316,7 @@ _row(
     "grouped-empty",
     Effect.CRASH,
     "Grouped GEMM skips groups with k=0, or faults on their scales",
-    "The array functions do not use it",
+    "`grouped_matmul` never passes k=0",
     ((13, 2), (13, 10)),
     on=((9, 0), (10,), (11,)),
     number="CUB-9529, CUB-10481",

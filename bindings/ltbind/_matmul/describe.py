@@ -98,7 +98,7 @@ def describe(
         (*batch, *(size for size, gone in zip(own[-2:], vectors, strict=True) if not gone))
         for own in (full, full_result)
     )
-    dtype = _result_dtype(options, a, b, views)
+    dtype = result_dtype(options, a, b, views)
     wide = F64 if F64 in (dtype, a.dtype) else F32
     builder.scalar_dtype = dtype if dtype is I32 or dtype.parts == 2 else wide
 
@@ -141,7 +141,7 @@ def check_bias(bias: View, n: int) -> None:
         raise ValueError(f"bias has shape {bias.shape}, but needs {(n,)}: one for each column")
 
 
-def _result_dtype(options: Options, a: Factor, b: Factor, views: dict[str, View]) -> DType:
+def result_dtype(options: Options, a: Factor, b: Factor, views: dict[str, View]) -> DType:
     dtype, other, weight_only = a.dtype, b.dtype, a.becomes in (F16, BF16)
     if dtype is not other and not (dtype in FP8 and other in FP8) and not weight_only:
         raise TypeError(

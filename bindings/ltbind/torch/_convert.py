@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ltbind.torch import _formats, _guards, _selection
+from ltbind.torch import _experts, _formats, _guards, _selection
 from ltbind.torch._linear import Linear
 from ltbind.torch._state import Converted
 
@@ -18,6 +18,8 @@ def convert(
     model: Model, format: str = "fp8", skip: _selection.Skip = (), train: bool = False
 ) -> Model:
     """Turn each `nn.Linear` and transformers' `Conv1D` into a `Linear`, in place, on any device.
+
+    The stacked experts of transformers' mixtures become 8-bit too, unless `train`.
 
     `format` is "fp8", "fp8-tensor", "fp8-block", "int8", or for an input that stays in 16 bits
     "fp8-weight", "fp8-block-weight" or "int8-weight". With `train`, weights stay floating-point
@@ -34,8 +36,9 @@ def convert(
         _check_layer(name, module, format, train)
         _guards.check_adapter(model.get_submodule(name.rpartition(".")[0]))
     try:
-        for module in filter(_selection.is_linear, wanted.values()):
-            _convert_layer(module, form, train)
+        for module in wanted.values():
+            if kind := _converted_class(module, train):
+                _convert_layer(module, kind, form, train)
     finally:
         _guards.guard(model)
     _warn_of_the_rest(model, wanted)
@@ -66,15 +69,21 @@ def _check_layer(name: str, module: nn.Module, format: str, train: bool) -> None
                 f"{name} is converted already ({module.extra_repr()}). Skip it, or call "
                 "ltbind.torch.restore first."
             )
-    elif _selection.is_linear(module):
+    elif _converted_class(module, train):
         if getattr(vars(module).get("_hf_hook"), "offload", False):
             raise ValueError(f"the weight of {name} is offloaded. Convert before offloading.")
         if "forward" in vars(module) and "_old_forward" not in vars(module):
             raise ValueError(f"the forward of {name} was replaced. Skip it, or convert first.")
 
 
-def _convert_layer(module: nn.Module, form: _formats.Format, train: bool) -> None:
-    origin, module.__class__ = type(module), Linear
+def _converted_class(module: nn.Module, train: bool) -> type | None:
+    if _selection.is_linear(module):
+        return Linear
+    return _experts.Experts if _experts.weight_names(module) and not train else None
+
+
+def _convert_layer(module: nn.Module, kind: type, form: _formats.Format, train: bool) -> None:
+    origin, module.__class__ = type(module), kind
     try:
         module._become(origin, form, train)
     except BaseException:  # out of memory, say: calling `convert` again goes on from here
@@ -98,8 +107,8 @@ def _warn_of_the_rest(model: nn.Module, wanted: dict[str, nn.Module]) -> None:
     ]
     if large:
         warnings.warn(
-            f"convert left the large weights of {len(large)} modules as they were, since it does "
-            f"not know how they are used. The first is {large[0]}. To silence this, skip them.",
+            f"convert left the large weights of {len(large)} modules as they were, since it has "
+            f"no layer for them. The first is {large[0]}. To silence this, skip them.",
             stacklevel=3,
         )
     elif not any(isinstance(module, Converted) for module in model.modules()):

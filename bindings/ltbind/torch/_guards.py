@@ -16,6 +16,9 @@ def guard(model: nn.Module) -> None:
     model.register_load_state_dict_pre_hook(check_state)
     for module in model.modules():
         _guard_adapter(module, "base_layer", module._modules.get("base_layer"))
+        is_transformers = hasattr(type(module), "get_output_embeddings")
+        if is_transformers and any(getattr(inner, "_narrow", ()) for inner in module.modules()):
+            module.save_pretrained = partial(_save_pretrained, module)
 
 
 def unguard(model: nn.Module) -> None:
@@ -24,7 +27,11 @@ def unguard(model: nn.Module) -> None:
         for key in [key for key, hook in hooks.items() if getattr(hook, "hook", 0) is check_state]:
             del hooks[key]
         for name, method in [*vars(module).items()]:
-            if isinstance(method, partial) and method.func in (_merge, _update_layer):
+            if isinstance(method, partial) and method.func in (
+                _merge,
+                _update_layer,
+                _save_pretrained,
+            ):
                 delattr(module, name)
 
 
@@ -43,6 +50,16 @@ def _guard_adapter(parent: nn.Module, name: str, child: Any) -> None:
 def check_adapter(wrapper: nn.Module) -> None:
     if any(getattr(wrapper, "use_dora", {}).values()):
         raise TypeError("DoRA reads the weight of its layer, which is in 8 bits. Use plain LoRA.")
+
+
+def _save_pretrained(model: nn.Module, *arguments: Any, **options: Any) -> None:
+    adapters_only = getattr(model, "_hf_peft_config_loaded", False)
+    if not adapters_only and any(getattr(inner, "_narrow", ()) for inner in model.modules()):
+        raise TypeError(
+            "transformers would save 8-bit weights as if they had no scales. Use "
+            "ltbind.torch.save_pretrained(model, folder), or restore the model first."
+        )
+    type(model).save_pretrained(model, *arguments, **options)
 
 
 def _merge(wrapper: nn.Module, *arguments: Any, **options: Any) -> None:

@@ -60,6 +60,9 @@ def _left_alone(parent: nn.Module) -> Iterator[nn.Module]:
         yield from parent.modules()
     if type(parent).__name__.endswith("ActDense") and hasattr(parent, "wo"):  # T5 and its kin
         yield from parent.wo.modules()
+    if "experts" in parent._modules:  # a router's rounding would send tokens elsewhere
+        for name in parent._modules.keys() & {"gate", "router"}:
+            yield from getattr(parent, name).modules()
     for name in getattr(parent, "adapter_layer_names", ()):  # PEFT's
         if isinstance(adapters := getattr(parent, name, None), nn.Module):
             yield from adapters.modules()
@@ -68,7 +71,7 @@ def _left_alone(parent: nn.Module) -> Iterator[nn.Module]:
     if (head := parent.get_output_embeddings()) is not None:
         yield from head.modules()
     if getattr(parent, "base_model", parent) is not parent:  # a classifier is a head too
-        yield from parent.children()
+        yield from (child for child in parent.children() if isinstance(child, nn.Linear))
     for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
         for part in getattr(parent, attribute, None) or ():
             yield from (x for name, x in parent.named_modules() if f".{part}." in f".{name}.")

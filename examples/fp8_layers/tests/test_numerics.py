@@ -44,10 +44,10 @@ def test_a_repeated_shape_is_planned_once(emulated_gpu):
 
 def test_the_mode_follows_the_probe(monkeypatch):
     assert fp8_layers.scale_mode() == "vector"
+    with ltbind.testing.emulate(cublaslt="12.6.4"):
+        assert fp8_layers.scale_mode() == "tensor"
     report = ltbind.probe()
     monkeypatch.setattr(ltbind, "probe", lambda: report)
-    report["libraries"]["cublasLt"]["features"]["vector_scales"] = False
-    assert fp8_layers.scale_mode() == "tensor"
     report["libraries"]["cublasLt"] = {"found": False, "tried": []}
     with pytest.raises(RuntimeError, match="needs a cuBLASLt with FP8"):
         fp8_layers.scale_mode()

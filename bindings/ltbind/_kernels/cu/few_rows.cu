@@ -9,6 +9,8 @@
 //
 // VALUE_CODE is the type in which x is multiplied, and a 16-bit one means weight-only. If X_FORMAT
 // is defined, each block first quantises x from that, with HELD runs for each thread.
+//
+// If GROUPED, each tile in the table of grouped.cu stands in for a batch.
 #include "numbers.cuh"
 #include "widen.cuh"
 
@@ -25,6 +27,7 @@ EXPORTED struct Parameters {
     void* target;
     const float *scale_c, *scale_d;
     u32* amax;
+    const int *tile_groups, *tile_tops, *tile_counts, *tiles_used;
     i64 stride[ARRAYS][3];  // those of the scales are by block
     i64 scale_bytes[2];  // of w and of x: how far each reaches
     int code[ARRAYS];
@@ -173,17 +176,29 @@ DEVICE void quantize_x(const Parameters& p, u8* values, float* scales, u32* larg
 }
 #endif
 
+DEVICE u32 count_jobs(const Parameters& p) {
+#ifdef GROUPED
+    return *p.tiles_used * p.column_blocks;
+#else
+    return p.jobs;
+#endif
+}
+
 // Where a job lies. Rows past the end repeat the last one, and their sums are dropped.
 struct Job {
     u32 batch;
-    int top, first_pair;
+    int top, end, first_pair;
 
     DEVICE Job(const Parameters& p, u32 number) {
         const u32 line = number / p.row_blocks;
         batch = line / p.column_blocks, top = (number - line * p.row_blocks) * ROWS;
-        first_pair = (line - batch * p.column_blocks) * PAIRS;
+        first_pair = (line - batch * p.column_blocks) * PAIRS, end = p.m;
+#ifdef GROUPED
+        const u32 tile = number < p.jobs ? batch : 0;
+        batch = p.tile_groups[tile], top = p.tile_tops[tile], end = top + p.tile_counts[tile];
+#endif
     }
-    DEVICE int row_of_x(const Parameters& p, int row) const { return min(top + row, p.m - 1); }
+    DEVICE int row_of_x(const Parameters& p, int row) const { return min(top + row, end - 1); }
     // A row of w has the place 2 * pair + half.
     DEVICE int row_of_w(const Parameters& p, int place) const {
         return min(first_pair + place / 2 + place % 2 * ((p.n + 1) / 2), p.n - 1);
@@ -215,7 +230,7 @@ struct Fetcher {
         const Job job(p, number = job_number);
         const int lane = threadIdx.x % 32;
         span = threadIdx.x / 32;
-        if (number >= p.jobs) return;
+        if (number >= count_jobs(p)) return;
         UNROLL for (int i = 0; i < 4 * TILES; ++i) w[i] = p.w + job.index(p, W, job.row_of_w(p, 4 * i + lane / 8));
         UNROLL for (int i = 0; i < X_COPIES; ++i) {
             x[i] = p.x + job.index(p, X, job.row_of_x(p, (32 * i + lane) / X_LANES)) * X_BYTES;
@@ -224,7 +239,7 @@ struct Fetcher {
     }
 
     DEVICE void next(const Parameters& p, Stage& stage) {
-        if (number < p.jobs && span * SPAN < p.k) {
+        if (number < count_jobs(p) && span * SPAN < p.k) {
             copy(p, stage);
             if ((span += WARPS) * SPAN >= p.k) begin(p, number + gridDim.x);
         }
@@ -357,7 +372,7 @@ struct Early {
 // Adds up the warps' totals, and applies the epilogue. Each thread stays with one place, whose
 // `scale_w` and `bias` it has. The lanes share out `scales_x` by row.
 DEVICE void finish(const Parameters& p, const Job& job, const Totals& totals, float scale_w, float scales_x, float bias) {
-    const int rows = min(ROWS, p.m - job.top), count = rows * 2 * PAIRS, pairs = (p.n + 1) / 2;
+    const int rows = min(ROWS, job.end - job.top), count = rows * 2 * PAIRS, pairs = (p.n + 1) / 2;
     __syncthreads();
     for_sums([&](int t, int r, int i, int place, int row) {
         if (row < rows) (Total&)shared->sums[threadIdx.x / 32][row][place] = totals[t][r][i];
@@ -391,6 +406,9 @@ DEVICE void finish(const Parameters& p, const Job& job, const Totals& totals, fl
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) few_rows(const __grid_constant__ Parameters p) {
     const int warp = threadIdx.x / 32;
+#ifdef GROUPED
+    wait_for_earlier_kernels();  // which write the table
+#endif
     const Job first(p, blockIdx.x);
     for (int i = threadIdx.x % 32 * WARPS + warp; i < 2 * PAIRS && p.prefetch_bytes; i += THREADS) {
         prefetch(p.w + first.index(p, W, first.row_of_w(p, i)), p.prefetch_bytes);
@@ -412,7 +430,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) few_rows(const _
     fill();
 #endif
     int stage = 0;
-    for (u32 number = blockIdx.x; number < p.jobs; number += gridDim.x) {
+    for (u32 number = blockIdx.x; number < count_jobs(p); number += gridDim.x) {
         const Job job(p, number);
         const int place = threadIdx.x % (2 * PAIRS), lane = threadIdx.x % 32;
         const Early scale_w(p.scale_w, BLOCKED ? NONE : SCALE_W_CODE, job.scale_of_w(p, place));

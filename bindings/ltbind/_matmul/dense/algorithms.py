@@ -25,7 +25,7 @@ from ltbind._matmul.dense.tiles import better_configs
 from ltbind._tuning.store_file import Config
 from ltbind.descriptors import MatmulPreference
 
-_REFUSALS = (lt.Status.INVALID_VALUE, lt.Status.ARCH_MISMATCH, lt.Status.NOT_SUPPORTED)
+REFUSALS = (lt.Status.INVALID_VALUE, lt.Status.ARCH_MISMATCH, lt.Status.NOT_SUPPORTED)
 _REFERENCE_ROWS = 4096
 _SHORTER_K = (1024, 4096)
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
@@ -229,7 +229,7 @@ class Algorithms:
         try:
             results = lt.matmul_algo_get_heuristic(d.handle, d.desc, *d.layouts, preference, 8)
         except StatusError as error:
-            if error.status not in _REFUSALS:
+            if error.status not in REFUSALS:
                 raise
             return []
         return [Algorithm.shared(result.algo, result.workspace_size) for result in results]

@@ -79,9 +79,21 @@ def quantises_itself(p: Product) -> bool:
     return bool(readable) and x.shape[1] <= _MOST_QUANTISED_ROWS and x.size <= _MOST_QUANTISED
 
 
-def add_few_rows(builder: Builder, p: Product) -> None:
+class Groups(NamedTuple):
+    """The tiles of a grouped product: how many at most, their height, and the kernel's arrays."""
+
+    tiles: int
+    height: int
+    arrays: dict[str, View]
+
+
+def add_few_rows(builder: Builder, p: Product, groups: Groups | None = None) -> None:
     """Plan a flat product."""
-    t, fit, epilogue = tiling(builder.device, p), Fitter(builder, p, _NEEDS), p.epilogue
+    work = p  # whose sizes say how many jobs there are
+    if groups:
+        x, d = (v.corner((groups.tiles, groups.height, v.shape[2])) for v in (p.a.values, p.d))
+        work = p._replace(a=p.a._replace(values=x), d=d)
+    t, fit, epilogue = tiling(builder.device, work), Fitter(builder, p, _NEEDS), p.epilogue
     arrays: dict[str, View | None] = {
         "x": p.a.values if p.a.becomes else fit.a(),
         "w": fit.b(),
@@ -112,7 +124,7 @@ def add_few_rows(builder: Builder, p: Product) -> None:
             counts = (1, *p.a.mode.counts(p.m, p.k))
             strides["scale_x"] = View(F32, counts, dense_strides(counts)).steps
     order = sorted(arrays, key=lambda x: parameters_of(_FILE, "few_rows").enumerators[x.upper()])
-    row_blocks, column_blocks = ceil_div(p.m, rows), ceil_div(p.n, 2 * pairs)
+    row_blocks, column_blocks = ceil_div(work.m, rows), ceil_div(p.n, 2 * pairs)
     constants = {
         "stride": [strides[name] for name in order],
         "code": [codes[name] for name in order],
@@ -124,11 +136,14 @@ def add_few_rows(builder: Builder, p: Product) -> None:
         "w_shift": p.b.mode.row_shift,
         "row_blocks": row_blocks,
         "column_blocks": column_blocks,
-        "jobs": (jobs := p.batch * row_blocks * column_blocks),
+        "jobs": (jobs := work.batch * row_blocks * column_blocks),
         "activation": activation_number(epilogue.activation),
         "prefetch_bytes": min(_PREFETCHED, fit.k),
         "alpha": 1,
     }
+    if groups:
+        defines["GROUPED"] = 1
+        arrays |= groups.arrays
     if epilogue.amax:
         elementwise.fill(builder, epilogue.amax)
     kernel = Kernel(builder.device, _FILE, "few_rows", defines, _shared_bytes(p, t), early=True)

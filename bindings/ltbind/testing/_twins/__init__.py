@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ltbind.testing._twins import elementwise, ops, quantize
+from ltbind.testing._twins import elementwise, grouped, ops, quantize
 
 # Kernel name -> twin(its macros and enumerators, its struct) -> the work to run or record.
 TWINS: dict[str, Callable[[dict[str, Any], Any], Callable[[], None]]] = {
@@ -14,6 +14,9 @@ TWINS: dict[str, Callable[[dict[str, Any], Any], Callable[[], None]]] = {
     "quantize_both": quantize.quantize_both,
     "dequantize": quantize.dequantize,
     "few_rows": quantize.few_rows,
+    "list_tiles": grouped.list_tiles,
+    "move_tiles": grouped.move_tiles,
+    "collect_rows": grouped.collect_rows,
     **ops.TWINS,
 }
 

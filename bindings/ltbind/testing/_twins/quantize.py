@@ -18,7 +18,7 @@ _FORMATS = {
 }
 
 
-def _read(address: int, code: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
+def read_floats(address: int, code: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
     if code == _numbers.ABSENT:
         return np.ones(shape, np.float32)
     stored = _memory.view(address, _numbers.STORAGE[code], shape, [*strides])
@@ -71,13 +71,15 @@ def quantize(defines: dict[str, Any], p: Any) -> Callable[[], None]:
     @np.errstate(all="ignore")
     def work() -> None:
         if p.scale_count:
-            narrow = _read(p.narrow_scales, p.narrow_code, [p.scale_count], [1])
+            narrow = read_floats(p.narrow_scales, p.narrow_code, [p.scale_count], [1])
             _memory.view(p.wide_scales, np.float32, narrow.shape)[...] = narrow
-        x = _read(p.x, _FORMATS[defines["X_FORMAT"]], shape, p.x_stride)
+        x = read_floats(p.x, _FORMATS[defines["X_FORMAT"]], shape, p.x_stride)
         if phase == "GIVEN":
-            scales = _read(p.given, p.given_code, counts, p.source_stride)
+            scales = read_floats(p.given, p.given_code, counts, p.source_stride)
         elif phase == "MEASURED":
-            scales = _scales_for(_read(p.largest, _numbers.F32, counts, p.source_stride), code)
+            scales = _scales_for(
+                read_floats(p.largest, _numbers.F32, counts, p.source_stride), code
+            )
         else:
             steps = (1, 1, 1) if phase == "OWN" else p.source_stride
             largest = _largest(x, code, *tile, steps)
@@ -116,7 +118,9 @@ def quantize_both(defines: dict[str, Any], p: Any) -> Callable[[], None]:
 
     @np.errstate(all="ignore")
     def work() -> None:
-        x = _read(p.x, _FORMATS[defines["X_FORMAT"]], (1, p.rows, p.columns), (0, p.x_stride, 1))
+        x = read_floats(
+            p.x, _FORMATS[defines["X_FORMAT"]], (1, p.rows, p.columns), (0, p.x_stride, 1)
+        )
         side(x, p.values, p.scales, [*p.scale_stride[0]], 0)
         side(x.mT, p.turned_values, p.turned_scales, [*p.scale_stride[1]], p.rows)
 
@@ -125,7 +129,7 @@ def quantize_both(defines: dict[str, Any], p: Any) -> Callable[[], None]:
 
 def _scaled(values: Array, address: int, code: int, strides: Sequence[int], shift: int) -> Array:
     """In float64, for scales of 2^shift rows by 128 columns."""
-    scales = _read(address, code, _counts(values.shape, 1 << shift, 128), strides)
+    scales = read_floats(address, code, _counts(values.shape, 1 << shift, 128), strides)
     return np.asarray(values * _spread(scales, values.shape, 1 << shift, 128).astype(np.float64))
 
 
@@ -135,7 +139,7 @@ def dequantize(defines: dict[str, Any], p: Any) -> Callable[[], None]:
 
     @np.errstate(all="ignore")
     def work() -> None:
-        values = _read(p.values, defines["VALUE_CODE"], shape, [*p.value_stride, 1])
+        values = read_floats(p.values, defines["VALUE_CODE"], shape, [*p.value_stride, 1])
         wide = _scaled(values, p.scales, defines["SCALE_CODE"], p.scale_stride, p.row_shift)
         target = _memory.view(p.target, _numbers.STORAGE[code], shape, (p.target_stride, p.k, 1))
         target[...] = _numbers.narrow(wide.astype(np.float32), code)
@@ -145,7 +149,8 @@ def dequantize(defines: dict[str, Any], p: Any) -> Callable[[], None]:
 
 def few_rows(defines: dict[str, Any], p: Any) -> Callable[[], None]:
     batch = p.jobs // (p.row_blocks * p.column_blocks)
-    if p.row_blocks * defines["ROWS"] < p.m or p.column_blocks * defines["TILES"] * 16 < p.n:
+    batch, height = (1, 1) if p.tiles_used else (batch, p.m)
+    if p.row_blocks * defines["ROWS"] < height or p.column_blocks * defines["TILES"] * 16 < p.n:
         raise _memory.MemoryFault("the launch does not cover its arrays")
 
     def place(name: str) -> tuple[int, int, list[int]]:
@@ -154,7 +159,7 @@ def few_rows(defines: dict[str, Any], p: Any) -> Callable[[], None]:
 
     def read(name: str, rows: int, columns: int) -> Array:
         address, code, strides = place(name)
-        return _read(address, code, (batch, rows, columns), strides)
+        return read_floats(address, code, (batch, rows, columns), strides)
 
     for address, code, strides in map(place, "xw"):
         _check_aligned(address, p.k, *(s * _numbers.STORAGE[code].itemsize for s in strides[:2]))
@@ -169,6 +174,30 @@ def few_rows(defines: dict[str, Any], p: Any) -> Callable[[], None]:
             scales = _scales_for(_largest(x, code, *tile, place("scale_x")[2]), code)
         scales = _spread(scales, x.shape, *tile)
         return np.asarray(_numbers.widen(_narrowed(x, scales, code), code) * scales.astype(float))
+
+    @np.errstate(all="ignore")
+    def work_on_tiles() -> None:
+        x, used = scaled_x()[0], [_memory.read(p.tiles_used, "i")]
+        table = [
+            _memory.view(at, np.int32, used) for at in (p.tile_groups, p.tile_tops, p.tile_counts)
+        ]
+        address, code, strides = place("target")
+        target = _memory.view(address, _numbers.STORAGE[code], (p.m, p.n), strides[1:])
+
+        def of_group(name: str, group: int) -> tuple[int, int, list[int]]:
+            address, code, strides = place(name)
+            size = _numbers.STORAGE[code].itemsize if address else 0
+            return address + group * strides[0] * size, code, strides
+
+        for group, top, count in np.transpose(table).tolist():
+            at, w_code, steps = of_group("w", group)
+            w = _scaled(
+                read_floats(at, w_code, (1, p.n, p.k), steps),
+                *of_group("scale_w", group),
+                p.w_shift,
+            )
+            rows = slice(top, top + min(count, defines["ROWS"]))
+            target[rows] = _numbers.narrow(np.asarray(x[rows] @ w[0].T, np.float32), code)
 
     @np.errstate(all="ignore")
     def work() -> None:
@@ -186,4 +215,4 @@ def few_rows(defines: dict[str, Any], p: Any) -> Callable[[], None]:
         address, code, strides = place("target")
         _memory.view(address, _numbers.STORAGE[code], y.shape, strides)[...] = concluded(y, p, code)
 
-    return work
+    return work_on_tiles if p.tiles_used else work

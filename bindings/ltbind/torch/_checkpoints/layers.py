@@ -13,10 +13,10 @@ SCALE_NAMES = {
 
 
 def take_state(
-    tensors: dict[str, Any], name: str, scheme: Scheme, shape: tuple[int, ...]
+    tensors: dict[str, Any], name: str, scheme: Scheme, shape: tuple[int, ...], format: str
 ) -> dict[str, Any]:
     """Take the weight and scales of the layer stored as `name` out of `tensors`, and check them."""
-    form = FORMATS[scheme.format]
+    form = FORMATS[format]
     weight = tensors.pop(f"{name}.weight")[...]
     if (weight.dtype, weight.shape) != (form.dtype, shape):
         raise ValueError(

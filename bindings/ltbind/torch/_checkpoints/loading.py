@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,8 +10,8 @@ import transformers
 from tqdm.auto import tqdm
 from transformers import conversion_mapping, core_model_loading, modeling_utils
 
-from ltbind.torch import _selection
-from ltbind.torch._checkpoints import files
+from ltbind.torch import _experts, _selection
+from ltbind.torch._checkpoints import experts, files
 from ltbind.torch._checkpoints.layers import take_state
 from ltbind.torch._checkpoints.models import empty_model, some_of
 from ltbind.torch._checkpoints.schemes import Settings, read_settings
@@ -31,12 +30,21 @@ def load(source: str, device: Any) -> Any:
     with ExitStack() as stack:
         tensors = files.open_tensors(source, stack)
         _drop_cache_scales(model, tensors)
-        layers = _take_layers(model, tensors, conversions, settings)
-        _load_rest(model, tensors, conversions, device, {f"{name}.weight" for name in layers})
-        for format in {format for format, _ in layers.values()}:
-            _convert_only(model, format, {name for name in layers if layers[name][0] == format})
-        for name in tqdm(layers, "Loading 8-bit layers", unit="layer", disable=None):
-            state = {key: tensor.to(device, copy=True) for key, tensor in layers[name][1].items()}
+        linear, stacks = _quantised_weights(model, tensors, conversions)
+        weights = _take_layers(model, tensors, linear, settings)
+        for key, parts in stacks.items():
+            shape = model.get_parameter(key).shape
+            weights[key] = experts.take_parameter(tensors, key, shape, parts, settings)
+        formats = _formats_of_modules(model, weights)
+        _load_rest(model, tensors, conversions, device, {*weights})
+        for format in {*formats.values()}:
+            _convert_only(model, format, {name for name in formats if formats[name] == format})
+        for key, (_, stored) in tqdm(weights.items(), "Loading 8-bit weights", disable=None):
+            name, _, parameter = key.rpartition(".")
+            if key in stacks:
+                state = experts.stacked(parameter, stored, device)
+            else:
+                state = {role: tensor.to(device, copy=True) for role, tensor in stored.items()}
             model.get_submodule(name).load_state_dict(state, strict=False, assign=True)
     if model.can_generate():
         model.generation_config = _generation_config(source)
@@ -78,34 +86,45 @@ def _drop_cache_scales(model: Any, tensors: dict[str, Any]) -> None:
 
 
 def _take_layers(
-    model: Any, tensors: dict[str, Any], conversions: list[Any], settings: Settings
-) -> dict[str, tuple[str, dict[str, Any]]]:
-    """Take each 8-bit layer's format and state. One that `convert` would leave goes back, wide."""
+    model: Any, tensors: dict[str, Any], linear: dict[str, str], settings: Settings
+) -> dict[str, tuple[str, Any]]:
+    """Take each 8-bit weight's format and state. One that `convert` would leave goes back, wide."""
     convertible = _selection.wanted(model, skip=())
     layers = {}
-    for name, stored in list(_quantised_layers(model, tensors, conversions)):
+    for name, stored in linear.items():
         if (scheme := settings.scheme_of(name, stored)) is None:
             raise ValueError(f"{stored} is in 8 bits, but the config does not target it")
-        state = take_state(tensors, stored, scheme, model.get_submodule(name).weight.shape)
+        shape = model.get_submodule(name).weight.shape
+        state = take_state(tensors, stored, scheme, shape, scheme.format)
         if name in convertible:
-            layers[name] = scheme.format, state
+            layers[f"{name}.weight"] = scheme.format, state
         else:
             tensors[f"{stored}.weight"] = FORMATS[scheme.format].dequantized(
                 state["weight"], state["weight_scale"], model.config.dtype
             )
-    if not layers:
-        raise ValueError("the checkpoint has a quantization_config, but no layer to run in 8 bits")
     return layers
+
+
+def _formats_of_modules(model: Any, weights: dict[str, tuple[str, Any]]) -> dict[str, str]:
+    if not weights:
+        raise ValueError("the checkpoint has a quantization_config, but no layer to run in 8 bits")
+    formats = {key.rpartition(".")[0]: format for key, (format, _) in weights.items()}
+    for name, format in formats.items():
+        for parameter in _experts.weight_names(model.get_submodule(name)):
+            if weights.get(f"{name}.{parameter}", [None])[0] != format:
+                raise ValueError(f"{name} is in format {format!r}, but not its {parameter}")
+    return formats
 
 
 def _convert_only(model: Any, format: str, names: set[str]) -> None:
     convert(model, format, skip=lambda _, name: name not in names)
 
 
-def _quantised_layers(
+def _quantised_weights(
     model: Any, tensors: dict[str, Any], conversions: list[Any]
-) -> Iterator[tuple[str, str]]:
-    """Each 8-bit layer's name in the model and in the checkpoint."""
+) -> tuple[dict[str, str], dict[str, experts.Parts]]:
+    """The checkpoint's names of the model's 8-bit linear layers, and of its stacked parameters."""
+    linear, stacks = dict[str, str](), dict[str, experts.Parts]()
     state = model.state_dict()
     renamings = [c for c in conversions if isinstance(c, core_model_loading.WeightRenaming)]
     converters = [c for c in conversions if isinstance(c, core_model_loading.WeightConverter)]
@@ -122,8 +141,15 @@ def _quantised_layers(
             continue
         name, _, parameter = key.rpartition(".")
         module = model.get_submodule(name)
-        if state[key].ndim == 3 and "expert" in key:
-            reason = "ltbind does not load quantised experts of a mixture"
+        if parameter in _experts.weight_names(module):
+            source = next((c for c in converters if converter in c.source_patterns), None)
+            if source and experts.only_stacks(source) and not module.is_transposed:
+                parts = stacks.setdefault(key, [[] for _ in source.source_patterns])
+                parts[source.source_patterns.index(converter)].append(
+                    stored.removesuffix(".weight")
+                )
+                continue
+            reason = "ltbind loads experts only from a linear layer for each"
         elif converter:
             reason = f"transformers would split, join or reorder it to make {key}"
         elif type(module) is not torch.nn.Linear or parameter != "weight":
@@ -133,9 +159,10 @@ def _quantised_layers(
         elif key in tied:
             reason = "it is tied to another weight"
         else:
-            yield name, stored.removesuffix(".weight")
+            linear[name] = stored.removesuffix(".weight")
             continue
         raise ValueError(f"{stored} is quantised, but {reason}")
+    return linear, stacks
 
 
 def _load_rest(

@@ -1,6 +1,7 @@
 """Write a converted model in compressed-tensors' format."""
 
 import json
+import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import Any
 import torch
 import transformers
 
-from ltbind.torch._checkpoints import files
+from ltbind.torch._checkpoints import experts, files
 from ltbind.torch._checkpoints.models import empty_model, some_of
 from ltbind.torch._checkpoints.schemes import FORMAT_OF, Scheme
+from ltbind.torch._experts import Experts
 from ltbind.torch._formats import BLOCK
-from ltbind.torch._linear import Linear
+from ltbind.torch._state import Converted
 
 SCHEME_OF = {format: Scheme(*key) for key, format in FORMAT_OF.items() if "static" not in key}
 SIZES: dict[str, Any] = {"block": {"block_structure": [BLOCK] * 2}, "group": {"group_size": BLOCK}}
@@ -23,12 +25,18 @@ OLD_FILES = (files.WEIGHTS, files.INDEX, files.MODELOPT_CONFIG, "model-*-of-*.sa
 def save(model: Any, folder: Path) -> None:
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"save_pretrained takes a transformers model, not {type(model).__name__}")
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Linear)}
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Converted)}
     _check(model, layers)
+    state = model.state_dict()
+    for name, layer in layers.items():
+        if isinstance(layer, Experts):
+            experts.unstack(model, name, state)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
         # transformers matches a config's targets with the model's own names, so tensors keep those.
-        model.save_pretrained(staging, max_shard_size="5GB", save_original_format=False)
+        type(model).save_pretrained(
+            model, staging, state_dict=state, max_shard_size="5GB", save_original_format=False
+        )
         path = Path(staging, "config.json")
         config = json.loads(path.read_bytes())
         config["quantization_config"] = _quantization_config(model, layers)
@@ -39,16 +47,20 @@ def save(model: Any, folder: Path) -> None:
         file.unlink()
 
 
-def _check(model: Any, layers: dict[str, Linear]) -> None:
+def _check(model: Any, layers: dict[str, Converted]) -> None:
     """Refuse a model that its config would not build again."""
     if not layers:
         raise ValueError("the model has no 8-bit layer: pass it to ltbind.torch.convert first")
     plain = empty_model(type(model), model.config)
-    scales = {f"{name}.{role}_scale" for name in layers for role in ("weight", "input")}
+    scales = {f"{name}.{scale}" for name, layer in layers.items() for scale in layer._buffers}
     if extra := model.state_dict().keys() - plain.state_dict().keys() - scales:
         raise ValueError(
             f"{type(model).__name__} has no place for {some_of(extra)}; merge any adapters first"
         )
+    stacked = {layer.format for layer in layers.values() if isinstance(layer, Experts)}
+    if unread := stacked - {"fp8", "fp8-tensor", "fp8-weight"}:
+        _warn(f"it reads no experts in format {some_of(unread)}")
+    layers = {name: layer for name, layer in layers.items() if not isinstance(layer, Experts)}
     for name, layer in layers.items():
         if layer.trains:
             raise ValueError(f"{name} has train=True: restore the model and convert it without")
@@ -59,17 +71,20 @@ def _check(model: Any, layers: dict[str, Linear]) -> None:
             )
     blocked = {name: layer for name, layer in layers.items() if layer.format == "fp8-block"}
     if ragged := [name for name, layer in blocked.items() if layer.in_features % BLOCK]:
-        reason = f"the inputs of {some_of(ragged)} are not a multiple of {BLOCK}"
-        warnings.warn(
-            f"ltbind can run this checkpoint, transformers cannot: {reason}", stacklevel=4
-        )
+        _warn(f"the inputs of {some_of(ragged)} are not a multiple of {BLOCK}")
 
 
-def _quantization_config(model: Any, layers: dict[str, Linear]) -> dict[str, Any]:
+def _warn(reason: str) -> None:
+    warnings.warn(f"ltbind can run this checkpoint, transformers cannot: {reason}", stacklevel=5)
+
+
+def _quantization_config(model: Any, layers: dict[str, Converted]) -> dict[str, Any]:
     targets: dict[Scheme, list[str]] = {}
     for name, layer in layers.items():
         scheme = SCHEME_OF[layer.format]
-        if scheme.inputs and layer.input_scale is not None:
+        if isinstance(layer, Experts):
+            name = f"re:{re.escape(name)}[.]"
+        elif scheme.inputs and layer.input_scale is not None:
             scheme = scheme._replace(inputs="static")
         targets.setdefault(scheme, []).append(name)
     groups = [_group(scheme, names) for scheme, names in targets.items()]

@@ -1,4 +1,4 @@
-"""An FP8 linear layer on any array that ltbind takes. `fp8_layers.nn` has the torch module."""
+"""An FP8 linear layer on any array that ltbind takes."""
 
 from typing import Any, TypeVar
 
@@ -29,7 +29,7 @@ def quantize_weight(weight: Array, mode: str) -> tuple[Array, Array]:
 def linear(x: Any, weight: Any, scale: Any, bias: Any, mode: str) -> Any:
     """`x @ (weight * scale).T + bias` in the dtype of `x`, which is quantised on the way.
 
-    It keeps no state, as a custom op must: ltbind caches a plan for each shape.
+    It keeps no state: ltbind caches a plan for each shape.
     """
     values, x_scale = ltbind.quantize(x, _DTYPE, mode=mode)
     scales = ltbind.ScaleSet(a=x_scale, b=scale, a_mode=mode, b_mode=mode)

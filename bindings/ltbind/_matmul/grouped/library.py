@@ -1,0 +1,104 @@
+"""cuBLASLt's two calls on arrays of pointers: a batch of equal tiles, and a grouped product."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from ltbind import lt
+from ltbind._generated.cublaslt_api import _calls as calls
+from ltbind._library.errors import StatusError
+from ltbind._matmul.dense.algorithm import Algorithm
+from ltbind._matmul.dense.algorithms import REFUSALS, NoAlgorithm
+from ltbind._matmul.dense.hazards import hazards_of
+from ltbind._matmul.dense.native import SHARED, Family, new_layout
+from ltbind._matmul.dense.problem import Arrays, Problem
+from ltbind._matmul.grouped.tiling import Tiles
+from ltbind._matmul.options import Options
+from ltbind._matmul.scale_modes import TENSORS
+from ltbind._plan.builder import SCRATCH, Builder
+from ltbind._plan.scalars import UNIT, in_c
+from ltbind.descriptors import GroupedMatrixLayout, MatmulPreference
+
+_EXAMPLE_ADDRESS = 1 << 20  # the heuristic reads only its alignment
+_Layouts = Callable[[int], Sequence[Any]]  # of w, x and the sums, for an address of the scratch
+
+
+def add_batch(builder: Builder, tiles: Tiles) -> None:
+    p = _problem(builder, tiles)
+    shapes = (p.b, p.n, p.k), (p.a, p.m, p.k), (p.d, p.m, p.n)
+    layouts = [new_layout(builder.device, *shape, 1) for shape in shapes]
+    for layout in layouts:
+        layout.batch_count, layout.batch_mode = tiles.count, lt.BatchMode.POINTER_ARRAY
+    _add_call(builder, tiles, p, lambda _: layouts, {})
+
+
+def add_groups(builder: Builder, tiles: Tiles, mean: int) -> None:
+    p, device, count = _problem(builder, tiles), builder.device, tiles.count
+    of_w = ("K", "N") if p.b.row_major else ("N", "K")
+    entries = (p.b, *of_w, "W_LD"), (p.a, "K", "COUNT", "X_LD"), (p.d, "N", "COUNT", "SUMS_LD")
+    places = [(x.dtype.code, [tiles.entry(name).offset for name in own]) for x, *own in entries]
+
+    @lru_cache(maxsize=4)
+    def layouts(scratch: int) -> list[GroupedMatrixLayout]:
+        return [
+            device.adopt(GroupedMatrixLayout(code, count, *(scratch + x for x in offsets)))
+            for code, offsets in places
+        ]
+
+    hints = {"grouped_desc_d_average_rows": p.n, "grouped_desc_d_average_cols": mean}
+    hints["grouped_average_reduction_dim"] = p.k
+    _add_call(builder, tiles, p, layouts, hints)
+
+
+def _problem(builder: Builder, tiles: Tiles) -> Problem:
+    x, w, sums = tiles.first
+    limit = Options().workspace(builder.device) // 2  # so that the table fits the usual scratch too
+    return Problem.of(Arrays(x, w, sums), None, Options(), TENSORS, sums.dtype, limit)
+
+
+def _add_call(
+    builder: Builder, tiles: Tiles, p: Problem, layouts: _Layouts, hints: dict[str, Any]
+) -> None:
+    device, like = builder.device, p.with_rows(1)
+    family: Family = SHARED.once((device, like), lambda: Family(device, like))
+    algorithm = _algorithm(builder, p, family, layouts(_EXAMPLE_ADDRESS), hints)
+    workspace, numbers = builder.workspace(algorithm.workspace), in_c(UNIT, p.scalar_dtype)
+    rows = [tiles.pointers.narrow(0, which, 1).offset for which in range(3)]
+
+    def launch(at: list[int], stream: int, _: object) -> None:
+        x, w, sums = (at[SCRATCH] + offset for offset in rows)
+        of_w, of_x, of_sums = map(int, _alive := layouts(at[SCRATCH]))
+        arguments = (
+            int(family.handle), int(family.desc), numbers[0], w, of_w, x, of_x,
+            numbers[1], sums, of_sums, sums, of_sums,
+            algorithm.address, workspace.size and workspace.address(at), workspace.size, stream,
+        )  # fmt: skip
+        if status := family.matmul(*arguments):
+            calls.check("cublasLtMatmul", status, arguments)
+
+    builder.add(launch, f"cuBLASLt's algorithm {algorithm.get('id')}, for {p}.")
+
+
+def _algorithm(
+    builder: Builder, p: Problem, family: Family, layouts: Sequence[Any], hints: dict[str, Any]
+) -> Algorithm:
+    """None that splits k, since tiles may overlap, and so must not add to what is there."""
+    hints = hints | {f"min_alignment_{name}_bytes": 16 for name in "abcd"}
+    preference = MatmulPreference(
+        max_workspace_bytes=p.workspace_limit, reduction_scheme_mask=0, **hints
+    )
+    of_w, of_x, of_sums = layouts
+    try:
+        results = lt.matmul_algo_get_heuristic(
+            family.handle, family.desc, of_w, of_x, of_sums, of_sums, preference, 8
+        )
+    except StatusError as error:
+        if error.status not in REFUSALS:
+            raise
+        results = []
+    hazards = hazards_of(p, builder.device)
+    for algorithm in (Algorithm(result.algo, result.workspace_size) for result in results):
+        met = (h.family == algorithm.get("id") and h.meets(p, algorithm) for h in hazards)
+        if algorithm.is_unsplit and not any(met):
+            return algorithm
+    raise NoAlgorithm(p)

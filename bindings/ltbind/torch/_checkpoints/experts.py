@@ -1,0 +1,81 @@
+"""Stacked experts, from and to a checkpoint, which has a linear layer for each expert."""
+
+import re
+import warnings
+from typing import Any
+
+import torch
+from transformers import conversion_mapping
+
+from ltbind.torch._checkpoints.layers import take_state
+from ltbind.torch._checkpoints.schemes import Settings
+from ltbind.torch._formats import BLOCK
+
+# For each part of a stacked parameter, such as the gate, each expert's name in the checkpoint.
+Parts = list[list[str]]
+
+
+def only_stacks(converter: Any) -> bool:
+    """Whether transformers would stack the experts, and at most join their outputs."""
+    steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+    return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+
+
+def take_parameter(
+    tensors: dict[str, Any], key: str, shape: tuple[int, ...], parts: Parts, settings: Settings
+) -> tuple[str, list[list[dict[str, Any]]]]:
+    """The format, and for each expert the states of its parts."""
+    count, n, k = shape
+    for names in parts:
+        if [re.findall(r"\.(\d+)\.", name)[-1] for name in names] != [*map(str, range(count))]:
+            raise ValueError(f"the checkpoint does not have all {count} experts of {key} in 8 bits")
+    schemes = {settings.scheme_of(name) for names in parts for name in names}
+    if len(schemes) > 1 or (scheme := schemes.pop()) is None:
+        raise ValueError(
+            f"the experts of {key} are in 8 bits, but not targeted alike by the config"
+        )
+    blocked = scheme.weights == "block"
+    if blocked and len(parts) > 1 and n // len(parts) % BLOCK:
+        raise ValueError(f"a block of scales would span the gate and the rest of {key}")
+    if scheme.inputs in ("static", "tensor"):
+        warnings.warn(
+            "the input of an expert gets finer scales, measured at each call", stacklevel=6
+        )
+    # A gate and its `up` each have their own scale, so one scale is repeated for each output.
+    inputs = scheme.inputs and ("group" if blocked else "token")
+    format = scheme._replace(weights="block" if blocked else "channel", inputs=inputs).format
+    return format, [
+        [take_state(tensors, name, scheme, (n // len(parts), k), format) for name in names]
+        for names in zip(*parts, strict=True)
+    ]
+
+
+def stacked(name: str, experts: list[list[dict[str, Any]]], device: Any) -> dict[str, Any]:
+    def joined(role: str) -> Any:
+        whole = torch.cat([part[role] for parts in experts for part in parts])
+        return whole.unflatten(0, (len(experts), -1)).to(device)
+
+    return {name: joined("weight"), f"{name}_scale": joined("weight_scale")}
+
+
+def unstack(model: Any, name: str, state: dict[str, Any]) -> None:
+    """Replace the stacked parameters of this module in `state`."""
+    module = model.get_submodule(name)
+    conversions = conversion_mapping.get_model_conversion_mapping(model)
+    converters = [c for c in conversions if hasattr(c, "operations") and only_stacks(c)]
+    for key in (f"{name}.{parameter}" for parameter in module._narrow):
+        found = next((c for c in converters if key.endswith(c.target_patterns[0])), None)
+        weight, scale = state.pop(key), state.pop(f"{key}_scale")
+        count = len(found.source_patterns) if found else 1
+        spans = "block" in module.format and count > 1 and weight.shape[1] // count % BLOCK
+        if not found or spans or module.is_transposed:
+            raise ValueError(
+                f"{key} cannot be stored as a linear layer for each expert, as compressed-tensors "
+                "needs it: save the model's state_dict instead"
+            )
+        for part, pattern in enumerate(found.source_patterns):
+            for i, (values, scales) in enumerate(zip(weight, scale, strict=True)):
+                stored = key.removesuffix(found.target_patterns[0]) + pattern.replace("*", str(i))
+                own = scales.chunk(count)[part] if scales.ndim == 2 else scales
+                state[stored] = values.chunk(count)[part].to("cpu", copy=True)
+                state[f"{stored}_scale"] = own.to("cpu", copy=True)

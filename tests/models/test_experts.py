@@ -1,0 +1,154 @@
+"""Mixtures of experts: converted, and loaded from checkpoints."""
+
+import copy
+import json
+import pickle
+import statistics
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import ltbind.torch
+from ltbind.torch import convert, restore
+from ltbind.torch._formats import FORMATS
+from models import tiny
+from models.tiny import error
+
+SIZES = {"vocab_size": 96, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+CONFIGS = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 12, "moe_intermediate_size": 128},
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 32},  # transposed, and with biases
+}
+
+
+def mixture(kind, device, dtype=torch.bfloat16):
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **CONFIGS[kind])
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    for parameter in experts_of(model).parameters():
+        torch.nn.init.normal_(parameter, std=0.05)
+    return model.to(device, dtype).eval()
+
+
+def experts_of(model):
+    return model.model.layers[0].mlp.experts
+
+
+def routed(device, tokens, dtype=torch.bfloat16):
+    weights, chosen = torch.rand(tokens, 4, device=device, dtype=dtype).topk(2)
+    return torch.randn(tokens, 128, device=device, dtype=dtype), chosen, weights
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("kind", "tokens"), [("mixtral", 300), ("qwen3_moe", 1), ("gpt_oss", 9)])
+def test_experts_compute_what_they_did_and_pass_gradients(device, format, kind, tokens):
+    original = experts_of(mixture(kind, device))
+    ours = pickle.loads(pickle.dumps(convert(copy.deepcopy(original), format)))
+    assert ours.down_proj.itemsize == ours.gate_up_proj.itemsize == 1 and format in repr(ours)
+    scales = {"gate_up_proj_scale", "down_proj_scale"}
+    assert ours.state_dict().keys() == original.state_dict().keys() | scales
+    x, chosen, weights = routed(device, tokens)
+    wanted = x.requires_grad_(), weights.requires_grad_()
+    found, expected = (own(x, chosen, weights) for own in (ours, original))
+    assert error(found, expected) < 0.1
+    gradients = (torch.autograd.grad(y.square().sum(), wanted) for y in (found, expected))
+    assert max(map(error, *gradients)) < 0.15
+    assert type(restore(ours)) is type(original)
+    assert error(ours.gate_up_proj, original.gate_up_proj) < 0.04
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+@pytest.mark.filterwarnings("error:convert")
+@torch.no_grad()
+def test_a_mixture_converts_and_generates(device, kind):
+    original, ids = mixture(kind, device, torch.float32), tiny.tokens(device)
+    model = convert(copy.deepcopy(original), "int8-weight")
+    by_token = [*map(error, *(own(ids).logits.flatten(0, 1) for own in (model, original)))]
+    assert 0 < statistics.median(by_token) < 0.03  # a token near a tie may go to another expert
+    assert model.generate(ids, do_sample=False, min_new_tokens=2, max_new_tokens=2).shape == (2, 14)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("format", ["fp8", "fp8-block", "int8-weight"])
+def test_a_saved_mixture_is_read_back(device, tmp_path, kind, format, recwarn):
+    model = convert(mixture(kind, device), format)
+    ltbind.torch.save_pretrained(model, tmp_path)
+    ours, expected = ltbind.torch.from_pretrained(tmp_path, device).state_dict(), model.state_dict()
+    assert ours.keys() == expected.keys()
+    assert all(torch.equal(ours[key].float(), expected[key].float()) for key in ours)
+    warned = any("transformers cannot" in str(warning.message) for warning in recwarn)
+    assert warned == (format != "fp8")
+    if warned:
+        return
+    theirs = type(model).from_pretrained(tmp_path)
+    for name, weight in experts_of(restore(model)).named_parameters():
+        assert error(getattr(experts_of(theirs), name), weight.cpu()) < 2**-7
+
+
+def test_experts_that_the_format_cannot_hold_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="save the model's state_dict"):
+        ltbind.torch.save_pretrained(convert(mixture("gpt_oss", "cpu")), tmp_path)
+
+
+def test_experts_compile(device):
+    experts = convert(experts_of(mixture("mixtral", device)))
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    fast = torch.compile(experts, fullgraph=True, dynamic=True, backend=backend)
+    for tokens in (5, 90):
+        x, *routing = routed(device, tokens)
+        results = [own(x.requires_grad_(), *routing) for own in (fast, experts)]
+        assert error(*results) < 0.04
+        assert error(*(torch.autograd.grad(y.sum(), x)[0] for y in results)) < 0.04
+    weights = experts.gate_up_proj.view(torch.int8), experts.gate_up_proj_scale
+    offsets = torch.tensor([3, 3, 50, 90], device=device)
+    torch.library.opcheck(torch.ops.ltbind.grouped_linear, (x, *weights, offsets, "fp8", x.dtype))
+
+
+def write_checkpoint(model, folder, format, settings):
+    """As "fp8" checkpoints have it: a linear layer for each expert. Returns their real values."""
+    model.save_pretrained(folder)
+    tensors, form = safetensors.torch.load_file(folder / "model.safetensors"), FORMATS[format]
+    for key in [key for key in tensors if ".experts." in key]:
+        tensors[key], tensors[f"{key}_scale_inv"] = form.quantized(tensors[key])
+        if settings.get("activation_scheme") == "static":
+            tensors[key.replace(".weight", ".input_scale")] = torch.ones(())
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", **settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return tensors
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize(
+    ("stored", "settings", "format"),
+    [
+        ("fp8-block", {"weight_block_size": [128, 128]}, "fp8-block"),
+        ("fp8-tensor", {"activation_scheme": "static"}, "fp8"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the input of an expert")
+def test_experts_load_into_stacks(device, tmp_path, kind, stored, settings, format):
+    original = mixture(kind, device)
+    write_checkpoint(original, tmp_path, stored, settings)
+    model, given = ltbind.torch.from_pretrained(tmp_path, device), routed(device, 7)
+    assert experts_of(model).format == format
+    assert error(experts_of(model)(*given), experts_of(original)(*given)) < 0.1
+    for name, weight in experts_of(restore(model)).named_parameters():
+        assert max(map(error, weight, getattr(experts_of(original), name))) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("missing", "text"),
+    [(".2.w3.", "all 4 experts"), (".w3.", "all 4 experts"), (".w2.", "not its down_proj")],
+)
+def test_a_missing_expert_is_named(tmp_path, missing, text):
+    settings = {"weight_block_size": [128, 128]}
+    tensors = write_checkpoint(mixture("mixtral", "cpu"), tmp_path, "fp8-block", settings)
+    kept = {key: x for key, x in tensors.items() if missing not in key}
+    safetensors.torch.save_file(kept, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=text):
+        ltbind.torch.from_pretrained(tmp_path, "cpu")
