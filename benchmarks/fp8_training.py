@@ -14,12 +14,14 @@ from benchmarks.results import Comparison, Timing
 from scripts.tensors import BF16, DEVICE, draw
 
 TOLERANCE = 0.08  # e5m2 adds 0.053, and e4m3 0.027
-_WORK, _COMPILED = "forward and backward", "torchao compiled"
-_TITLE = "A layer's forward and backward, `{!r}`"
+_WORK, _EAGER = "forward and backward", "forward and backward, eager"
+_COMPILED = "torchao compiled"
+_TITLE = 'A layer\'s forward and backward, `"{}"`'
 
 COMPARISONS = (
     Comparison(_TITLE.format("fp8-tensor"), _WORK, "fp8-tensor", "bf16", 1.4, 1.65, headline=True),
     Comparison(_TITLE.format("fp8-tensor"), _WORK, "fp8-tensor", _COMPILED, headline=True),
+    Comparison(_TITLE.format("fp8-tensor") + ", eager", _EAGER, "fp8-tensor", "bf16"),
     *(Comparison(_TITLE.format(name), _WORK, name, "bf16") for name in ("fp8", "fp8-block")),
 )
 
@@ -30,17 +32,20 @@ def measure(budget_s: float) -> Iterator[Timing]:
         layers = {"bf16": plain, _COMPILED: _torchao(plain)}
         for name in ("fp8-tensor", "fp8", "fp8-block"):
             layers[name] = ltbind.torch.convert(copy.deepcopy(plain), name, train=True)
-        yield Timing(_WORK, (m, n, k), step_times(layers, m, n, k))
+        steps, x = checked_steps(layers, m, n, k)
+        yield Timing(_WORK, (m, n, k), timing.gpu_times(steps, [x]))
+        pair = {name: steps[name] for name in ("bf16", "fp8-tensor")}
+        yield Timing(_EAGER, (m, n, k), timing.eager_times(pair, [x] * 3))
 
 
-def step_times(layers: dict[str, Any], m: int, n: int, k: int) -> dict[str, float]:
-    """Eager, as training runs. The layer "bf16" gives the right gradients."""
+def checked_steps(layers: dict[str, Any], m: int, n: int, k: int) -> tuple[timing.Contenders, Any]:
+    """The contenders, and their argument. The layer "bf16" gives the right gradients."""
     x, dy = draw(BF16, m, k).requires_grad_(), draw(BF16, m, n)
     steps = {name: _step(layer, dy) for name, layer in layers.items()}
     for name, step in steps.items():
         for found, expected in zip(step(x), steps["bf16"](x), strict=True):
             timing.check({name: lambda result: result}, found, expected, TOLERANCE)
-    return timing.eager_times(steps, [x] * 3)
+    return steps, x
 
 
 def compile_for(m: int, n: int, k: int) -> None:

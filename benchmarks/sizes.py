@@ -7,14 +7,15 @@ import torch
 
 import ltbind.torch
 from benchmarks import timing
-from benchmarks.fp8_training import step_times
+from benchmarks.fp8_training import checked_steps
 from benchmarks.products import COPIES
 from benchmarks.quantised import FP8_VECTOR, rotating
 from benchmarks.results import Comparison, Timing
 from scripts.tensors import BF16, DEVICE, draw
 
 _WIDTHS = (1024, 2048, 4096, 8192)
-_INFERENCE, _TRAINING = 'Square `"fp8"` layer, GPU time', 'Square `"fp8-tensor"` layer in training'
+_INFERENCE = 'Square `"fp8"` layer, GPU time'
+_TRAINING = 'Square `"fp8-tensor"` layer, forward and backward, GPU time'
 _ROWS = {_INFERENCE: (1, 16, 128, 2048), _TRAINING: (2048, 8192, 32768)}
 
 COMPARISONS = tuple(
@@ -39,5 +40,5 @@ def measure(budget_s: float) -> Iterator[Timing]:
             yield Timing(f"{_INFERENCE}, {n}", (m, n, n), times)
         ours = ltbind.torch.convert(copy.deepcopy(plain[0]), "fp8-tensor", train=True)
         for m in _ROWS[_TRAINING]:
-            times = step_times({"bf16": plain[0], "ltbind": ours}, m, n, n)
-            yield Timing(f"{_TRAINING}, {n}", (m, n, n), times)
+            steps, x = checked_steps({"bf16": plain[0], "ltbind": ours}, m, n, n)
+            yield Timing(f"{_TRAINING}, {n}", (m, n, n), timing.gpu_times(steps, [x]))

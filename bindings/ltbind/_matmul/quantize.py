@@ -1,5 +1,6 @@
 """`quantize`: values and scales for FP8 and int8."""
 
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from ltbind._arrays import dtypes, dynamo
@@ -11,7 +12,7 @@ from ltbind._matmul.scale_modes import TENSOR, ScaleMode, parse_mode
 from ltbind._matmul.scales import as_array
 from ltbind._plan import arguments
 from ltbind._plan.builder import Builder
-from ltbind._plan.dispatcher import dispatcher_for
+from ltbind._plan.dispatcher import Dispatcher, dispatcher_for
 from ltbind._plan.planning import Operation
 
 Array = TypeVar("Array")
@@ -60,9 +61,13 @@ def quantize_both(
     `x` is read once for block scales and twice for others, if its rows are contiguous and aligned
     to 16 bytes, and its sizes are multiples of 16 and 8.
     """
-    request = Quantization(narrow_dtype(dtype, "dtype"), parse_mode("mode", mode))
-    results = dispatcher_for(Operation(_plan_both, request, ("x",))).call([x])
+    results = _both(narrow_dtype(dtype, "dtype"), parse_mode("mode", mode)).call([x])
     return results[:2], results[2:]
+
+
+@cache
+def _both(dtype: DType, mode: ScaleMode) -> Dispatcher:
+    return dispatcher_for(Operation(_plan_both, Quantization(dtype, mode), ("x",)))
 
 
 def narrow_dtype(dtype: Any, what: str) -> DType:

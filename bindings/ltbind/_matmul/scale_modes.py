@@ -59,4 +59,5 @@ TENSORS: Modes = (TENSOR, TENSOR)
 
 
 def parse_mode(name: str, value: object) -> ScaleMode:
-    return MODES[arguments.choice(name, value, [*MODES])]
+    is_exact = type(value) is str and value in MODES  # which spares a call 1 us
+    return MODES[str(value) if is_exact else arguments.choice(name, value, [*MODES])]

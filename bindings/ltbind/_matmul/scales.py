@@ -49,10 +49,13 @@ class ScaleSet:
     b_mode: str = "tensor"
 
     def __post_init__(self) -> None:
-        for name in ("a_mode", "b_mode"):
-            object.__setattr__(self, name, parse_mode(name, getattr(self, name)).name)
+        """It is frozen, and a training step makes three, so this writes to its dict."""
+        fields = vars(self)
+        modes = parse_mode("a_mode", self.a_mode), parse_mode("b_mode", self.b_mode)
+        fields["a_mode"], fields["b_mode"] = modes[0].name, modes[1].name
         for name in SLOTS[:4]:
-            object.__setattr__(self, name, as_array(getattr(self, name)))
+            if isinstance(fields[name], np.generic):
+                fields[name] = as_array(fields[name])
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

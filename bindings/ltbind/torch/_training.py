@@ -34,8 +34,9 @@ def _modes(format: str) -> tuple[Any, str]:
 
 def _rows(x: Tensor) -> Tensor:
     """As a matrix, with rows of zeros up to a count that can be contracted without more copies."""
-    x = x.reshape(-1, x.shape[-1])
-    return F.pad(x, (0, 0, 0, -len(x) % _ROWS)) if len(x) % _ROWS else x
+    x = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+    missing = -x.shape[0] % _ROWS
+    return F.pad(x, (0, 0, 0, missing)) if missing else x
 
 
 def _quantized(
@@ -57,7 +58,7 @@ def _nothing(like: Tensor) -> _Quantized:
 
 def _turned(quantized: _Quantized) -> _Quantized:
     values, scale = quantized
-    return values.T, scale.t()
+    return values.t(), scale.t() if scale.ndim == 2 else scale
 
 
 def _product(
@@ -65,8 +66,8 @@ def _product(
 ) -> Tensor:
     """`out` may have more axes, and lack the rows of zeros."""
     (values, scale), matrix = a, out.view(-1, out.shape[-1]) if out.ndim != 2 else out
-    if len(matrix) < len(values):
-        values, scale = values[: len(matrix)], scale[: len(matrix)] if scale.ndim else scale
+    if (rows := matrix.shape[0]) < values.shape[0]:
+        values, scale = values[:rows], scale[:rows] if scale.ndim else scale
     scales = ltbind.ScaleSet(scale, b[1], a_mode=modes[0], b_mode=modes[1])
     ltbind.matmul(values, b[0], bias=bias, scales=scales, out=matrix)
     return out
@@ -84,7 +85,9 @@ def _forward(
     modes = _modes(format)
     a, saved_x = _quantized(_rows(x), _VALUES, modes[0], True, for_dw)
     b, saved_weight = _quantized(weight, _VALUES, modes[1], True, for_dx)
-    y = _product(a, _turned(b), modes, x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype), bias)
+    y = _product(
+        a, _turned(b), modes, x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype), bias
+    )
     return y, *_as_bytes(saved_x), *_as_bytes(saved_weight)
 
 

@@ -105,14 +105,13 @@ extern "C" __global__ void move_tiles(const Moving p) {
     _Pragma("unroll 4") for (i64 i = blockIdx.x % p.blocks * blockDim.x + threadIdx.x; i < p.units; i += step) to[i] = from[i];
 }
 
-EXPORTED enum Collected : int { STRETCH = 1024 };  // the columns of one warp
-
 EXPORTED struct Collecting {
     Groups g;
     void* target;
     const void *scale_x, *scale_w;
     i64 target_stride[2], scale_x_stride, scale_w_stride[2];
-    int n, stretches, in_place;  // in place, the sums are the target
+    int n, stretch, stretches;  // a warp takes a stretch of one row
+    int in_place;  // whether the sums are the target
 };
 
 #ifdef TARGET_CODE
@@ -128,11 +127,11 @@ extern "C" __global__ void collect_rows(const Collecting p) {
     if (p.in_place && has_group && !spilled) return;
     const u8* sums = spilled ? spill_of(g, group) + (row - top_of_spill(g, start)) * g.sums_pitch : g.sums + row * g.sums_pitch;
     const REAL of_row = read_at(p.scale_x, SCALE_X_CODE, row * p.scale_x_stride);
-    const int left = (warp - row * p.stretches) * STRETCH + threadIdx.x % 32;
+    const int left = (warp - row * p.stretches) * p.stretch + threadIdx.x % 32;
     with_format(SUMS_CODE, [&](auto source) {
         with_format(TARGET_CODE, [&](auto format) {
             auto* target = (typename decltype(format)::Stored*)p.target + row * p.target_stride[0];
-            for (int first = left; first < min(left + STRETCH, p.n); first += 32 * RUN) {
+            for (int first = left; first < min(left + p.stretch, p.n); first += 32 * RUN) {
                 REAL x[RUN] = {};
                 UNROLL for (int i = 0; i < RUN; ++i) {
                     const int column = first + 32 * i;

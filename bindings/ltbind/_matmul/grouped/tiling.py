@@ -3,7 +3,7 @@
 from typing import Any
 
 from ltbind._arrays.dtypes import F64, I32, I64
-from ltbind._arrays.views import View, ceil_div
+from ltbind._arrays.views import View, ceil_div, round_up
 from ltbind._kernels.launch import Defines, Kernel
 from ltbind._kernels.parameters import parameters_of
 from ltbind._matmul.epilogue import ABSENT
@@ -12,6 +12,7 @@ from ltbind._matmul.product import Product
 from ltbind._plan.builder import Builder
 
 _FILE, _THREADS = "grouped.cu", 256
+_STRETCH, _IDLE_WARPS = 512, 4096
 
 
 def _number(name: str) -> int:
@@ -78,12 +79,17 @@ class Tiles:
         named = {"SUMS": self._sums, "TARGET": d, "SCALE_X": scale_x, "SCALE_W": scale_w}
         defines: Defines = {f"{k}_CODE": x.dtype.code if x else ABSENT for k, x in named.items()}
         defines["REAL"] = "double" if d.dtype in (F64, I32) else "float"
-        stretches = ceil_div(d.shape[2], _number("STRETCH"))
+        stretch = _STRETCH
+        if self._sums is d:  # most warps then find nothing to do
+            stretch *= ceil_div(p.m * ceil_div(d.shape[2], _STRETCH), _IDLE_WARPS)
+        stretch = min(stretch, round_up(d.shape[2], _STRETCH))
+        stretches = ceil_div(d.shape[2], stretch)
         constants = {
             "target_stride": d.steps[1:],
             "scale_x_stride": scale_x.steps[1] if scale_x else 0,
             "scale_w_stride": scale_w.steps[:2] if scale_w else (0, 0),
             "n": d.shape[2],
+            "stretch": stretch,
             "stretches": stretches,
             "in_place": self._sums is d,
         }
