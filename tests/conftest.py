@@ -1,6 +1,7 @@
 """One suite, two targets: the emulator by default, and a real GPU with `pytest --gpu`."""
 
 import gc
+import os
 
 import hypothesis
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import ltbind.testing
 from targets import KINDS, Target, numpy_as_device_arrays
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -35,7 +35,7 @@ _OPERANDS = (F16, BF16, F32, *NARROW)
 _MOST_GROUPS = 1 << 14
 # The most rows in the mean group for the few-row kernel, as measured. It wins for longer where the
 # library would need wider copies of all the weights.
-FEW, FEW_BEFORE_WIDENING = 4, 96
+FEW, FEW_BEFORE_WIDENING = 8, 96
 MOST_HEIGHT = 128  # of the library's tiles
 _COPIED_BYTES = 1 << 28  # of weights at a time, on the last route
 
