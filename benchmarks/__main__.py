@@ -30,6 +30,7 @@ SECTIONS = (
     "low_level",
     "dense",
     "layers",
+    "training",
     "operators",
     "faults",
     "sparse",

@@ -12,6 +12,7 @@ import layers as layer_problems
 import ltbind
 import problems
 import reference
+import training as training_problems
 from ltbind._matmul import options as product_options
 from ops import cases, test_conv2d
 from targets import BF16, Target
@@ -21,7 +22,8 @@ FIRST_K, RANGE_OF_K = 10_000, 15_000
 
 def check(family: str, kind: str, seed: int) -> str:
     """On a real GPU, with arrays of this kind."""
-    functions = {f.__name__: f for f in (products, layers, sums, tuned, conv2d, embedding)}
+    families = (products, layers, sums, tuned, training, conv2d, embedding)
+    functions = {f.__name__: f for f in families}
     return functions[family](Target(kind, None), seed)
 
 
@@ -66,6 +68,14 @@ def tuned(gpu: Target, seed: int) -> str:
             outcome: str = problems.check(gpu, np.random.default_rng([1, seed]), tune=True)
     finally:
         product_options.BUDGET_S = budget
+    return outcome
+
+
+def training(gpu: Target, seed: int) -> str:
+    """Products with training epilogues. Every fifth is large."""
+    random = np.random.default_rng([3, seed])
+    shape = None if seed % 5 else tuple(map(int, random.integers(1, (4000, 200, 200)) * (1, 8, 8)))
+    outcome: str = training_problems.check(gpu, random, shape)
     return outcome
 
 

@@ -31,6 +31,14 @@ def test_an_example_checks_its_products_and_says_where_they_ran(name, products, 
     assert ("Products run in ltbind's emulator" in output) is not on_gpu
 
 
+def test_the_network_learns_what_no_linear_model_can(pytestconfig):
+    on_gpu = pytestconfig.getoption("--gpu")
+    output = run(EXAMPLES / "train.py", **({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}))
+    *_, last, linear = map(float, re.findall(r"(?:error|below) (\d+\.\d+)", output))
+    assert last < linear / 3 and "from float64" in output
+    assert ("Products run in ltbind's emulator" in output) is not on_gpu
+
+
 def test_the_quickstart_needs_no_nvidia_library(tmp_path):
     absent = dict.fromkeys(("LTBIND_CUBLASLT", "LTBIND_CUSPARSELT"), str(tmp_path))
     output = run(EXAMPLES / "quickstart.py", CUDA_VISIBLE_DEVICES="", **absent)

@@ -30,6 +30,8 @@ COLLECT = {
     "SCALE_W_CODE": -1,
     "REAL": "float",
 }
+SWEEP = {"WORK": "DGELU", "CODE": 14, "SUMS_CODE": 0, "REAL": "float"}
+SWEEP |= {"LANES": 8, "HELD": 4, "COUNT": 8, "ACROSS": 0, "WIDE": 1}
 COPY = Variant("elementwise.cu", "copy", (("BYTES", 1),))
 ANY_GPU = [
     ("copy", {"BYTES": 1}),
@@ -56,6 +58,8 @@ ANY_GPU = [
         for x, one in (("OWN", 0), ("MEASURED", 1))
     ),
     ("dequantize", {"VALUE_CODE": 28, "SCALE_CODE": 30, "TARGET_CODE": 14}),
+    ("sweep", SWEEP),
+    ("sweep", SWEEP | {"WORK": "WRITE_MASK", "CODE": 1, "REAL": "double", "WIDE": 0}),
 ]
 KERNELS = [
     *((name, gpu, defines) for name, defines in ANY_GPU for gpu in ((9, 0), (7, 5))),

@@ -72,9 +72,14 @@ def fits(scale: View, shape: Shape, mode: ScaleMode) -> bool:
 
 
 def describe(
-    builder: Builder, options: Options, a: Factor, b: Factor, vectors: tuple[bool, bool]
+    builder: Builder,
+    options: Options,
+    a: Factor,
+    b: Factor,
+    vectors: tuple[bool, bool],
+    keep_empty: bool = False,
 ) -> Product | None:
-    """Check the call and make its result. None if that is empty.
+    """Check the call and make its result. None if that is empty, unless `keep_empty`.
 
     `vectors` says which operands had one axis, which the result then lacks.
     """
@@ -119,7 +124,7 @@ def describe(
     if amax:
         amax = planning.output(builder, F32, views["scales.amax"].shape, name="scales.amax")
     d = planning.output(builder, dtype, result_shape, may_be=may_be).regroup(full_result)
-    if not d.size:
+    if not d.size and not keep_empty:
         if amax:
             elementwise.fill(builder, amax)
         builder.notes.append("The result is empty, so nothing runs.")

@@ -1,6 +1,6 @@
 """`matmul`: read the operands, describe the product, and hand it to the dense or sparse planner."""
 
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 from ltbind._arrays import dynamo
@@ -10,13 +10,16 @@ from ltbind._matmul import options as product_options
 from ltbind._matmul.dense.routes import add_product
 from ltbind._matmul.describe import describe, factor
 from ltbind._matmul.options import Options
-from ltbind._matmul.product import Factor
+from ltbind._matmul.product import Factor, Product
 from ltbind._matmul.scale_modes import TENSORS, Modes
 from ltbind._matmul.scales import ScaleParts, ScaleSet, parts_of
 from ltbind._matmul.sparse.compressed import CompressedWeight, unpack
 from ltbind._matmul.sparse.format import Format
 from ltbind._matmul.sparse.lower import lower as lower_sparse
+from ltbind._matmul.training import arrays as training
+from ltbind._matmul.training.lower import add_result, add_sums
 from ltbind._plan import scalars
+from ltbind._plan.arguments import GRADIENTS
 from ltbind._plan.builder import Builder
 from ltbind._plan.dispatcher import Dispatcher, dispatcher_for
 from ltbind._plan.planning import Expected, Operation
@@ -43,7 +46,7 @@ class Form:
             (options, self.modes, self.formats),
             self.names,
             expected,
-            also_written=("scales.amax",),
+            also_written=("scales.amax", *training.written(options.activation)),
             strict=options.strict,
         )
 
@@ -62,6 +65,10 @@ def matmul(
     beta: complex | None = None,
     bias: Any = None,
     activation: str | None = None,
+    aux: Any = None,
+    bias_grad: Any = None,
+    a_sums: Any = None,
+    b_sums: Any = None,
     scales: ScaleSet | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
@@ -82,8 +89,14 @@ def matmul(
     Where the library needs it, operands are padded or copied, unless `strict`. `tune=True` searches
     for the fastest route and algorithm once; None searches for a sparse weight only.
     `batch_invariant=True` gives each row the same bits whatever other rows come with it.
+
+    For training, "relu" writes a bit mask to `aux`, and "gelu" the value before it. "drelu" and
+    "dgelu" read that, and multiply by the activation's slope. `bias_grad`, `a_sums` and `b_sums`
+    are overwritten with the sums of the result over its rows, of `a` over k and of `b` over k.
     """
     form, arrays = collect(a, b, c, bias, scales, out)
+    if not aux is bias_grad is a_sums is b_sums is None:
+        form = add_training(form, arrays, aux, bias_grad, a_sums, b_sums)
     if (
         activation is out_dtype is tune is workspace_limit is None
         and fast_accum is batch_invariant is strict is False
@@ -149,9 +162,21 @@ def collect(a: Any, b: Any, c: Any, bias: Any, scales: Any, out: Any) -> tuple[F
     return form, arrays
 
 
+def add_training(form: Form, arrays: list[Any], *given: Any) -> Form:
+    """Append those of the training epilogues' arrays that are present, and give the new form."""
+    present = {name: x for name, x in zip(training.NAMES, given, strict=True) if x is not None}
+    arrays += present.values()
+    return _extended(form, *present) if present else form
+
+
+@lru_cache(maxsize=256)
+def _extended(form: Form, *names: str) -> Form:
+    return Form((*form.names, *names), form.modes, form.formats)
+
+
 @lru_cache(maxsize=256, typed=True)
 def _dispatcher(form: Form, *raw: Any) -> Dispatcher:
-    return dispatcher_for(form.operation(product_options.parse(*raw)))
+    return dispatcher_for(form.operation(product_options.parse(*raw, gradients=True)))
 
 
 def _plan(builder: Builder, request: tuple[Options, Modes, tuple[Format | None, ...]]) -> None:
@@ -180,8 +205,20 @@ def multiply(
 ) -> None:
     if all(compressed):
         raise UnsupportedError("only one operand may be compressed. Call to_dense() on the other.")
-    if not (product := describe(builder, options, a, b, vectors)):
+    trains = options.activation in GRADIENTS or any(x in builder.views for x in training.NAMES)
+    if not (product := describe(builder, options, a, b, vectors, keep_empty=trains)):
         return
+    if not trains:
+        return _lower(builder, compressed, product)
+    aux, bias_grad, a_sums, b_sums = training.checked(builder, product, vectors, compressed)
+    lower = partial(_lower, builder, compressed)
+    add_result(builder, product, aux, bias_grad, lower, dense=not any(compressed))
+    for operand, sums in ((a, a_sums), (b, b_sums)):
+        if sums:
+            add_sums(builder, operand, sums)
+
+
+def _lower(builder: Builder, compressed: tuple[bool, bool], product: Product) -> None:
     if not any(compressed):
         return add_product(builder, product)
     product = inputs.converted(builder, product)

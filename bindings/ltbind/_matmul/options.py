@@ -22,6 +22,7 @@ class Options(NamedTuple):
     workspace_limit: int | None = None
     budget_s: float = BUDGET_S
     dynamic: bool = False  # many row counts will come, so they share their searches
+    pads: bool = True  # whether operands may be copied for the sake of a faster kernel
 
     def workspace(self, device: Device) -> int:
         """The bytes that an algorithm may use."""
@@ -37,13 +38,15 @@ def parse(
     tune: Any = None,
     strict: Any = False,
     workspace_limit: Any = None,
+    *,
+    gradients: bool = False,
 ) -> Options:
     if workspace_limit is not None:
         workspace_limit = arguments.integer("workspace_limit", workspace_limit)
         if not 0 <= workspace_limit < 1 << 63:
             raise ValueError(f"workspace_limit={workspace_limit} is not a size in bytes")
     return Options(
-        arguments.activation(activation, arguments.ACTIVATIONS),
+        arguments.activation(activation, arguments.ACTIVATIONS + arguments.GRADIENTS * gradients),
         None if out_dtype is None else dtypes.parse(out_dtype, "out_dtype"),
         arguments.choice("precision", precision, ("highest", "tf32")) == "tf32",
         arguments.flag("fast_accum", fast_accum),

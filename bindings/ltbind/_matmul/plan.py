@@ -10,9 +10,10 @@ from ltbind._arrays import dynamo
 from ltbind._device import context
 from ltbind._device.cache import BoundedDict
 from ltbind._matmul import options as product_options
-from ltbind._matmul.matmul import Form, collect
+from ltbind._matmul.matmul import Form, add_training, collect
 from ltbind._matmul.scales import ScaleSet
 from ltbind._matmul.sparse.compressed import CompressedWeight
+from ltbind._matmul.training.arrays import NAMES
 from ltbind._plan import arguments, scalars
 from ltbind._plan.base import Plan, array_mismatch
 from ltbind._plan.bound import Bound, Call
@@ -44,6 +45,10 @@ class MatmulPlan(Plan):
         beta: complex | None = None,
         bias: Any = None,
         activation: str | None = None,
+        aux: Any = None,
+        bias_grad: Any = None,
+        a_sums: Any = None,
+        b_sums: Any = None,
         scales: ScaleSet | None = None,
         out: Any = None,
         out_dtype: Any = None,
@@ -66,15 +71,18 @@ class MatmulPlan(Plan):
             tune,
             strict,
             workspace_limit,
+            gradients=True,
         )._replace(dynamic=arguments.flag("dynamic", dynamic))
         if out is not None and options.out_dtype is None:
             options = options._replace(out_dtype=_arrays.describe("out", out).dtype)
         self._scalars, self._stream = scalars.parse(alpha, beta, "c", c is not None), stream
-        self._form, examples = collect(a, b, c, bias, scales, None)
+        training = {"aux": aux, "bias_grad": bias_grad, "a_sums": a_sums, "b_sums": b_sums}
+        form, examples = collect(a, b, c, bias, scales, None)
+        self._form = add_training(form, examples, *training.values())
         self._expected = tuple(map(partial(_expected, dynamic), self._form.names, examples))
         self._options = options
         self._dispatchers: BoundedDict[Form, Dispatcher] = BoundedDict(_FORM_LIMIT)
-        call = self._resolve(a, b, c=c, bias=bias, scales=scales, out=out)
+        call = self._resolve(a, b, c=c, bias=bias, scales=scales, out=out, **training)
         self._program = call.dispatcher.program(call.arrays, stream)
         self._program.check(self._scalars)
         if out is None:  # so that a later `out` must have the dtype that the plan is for
@@ -90,12 +98,18 @@ class MatmulPlan(Plan):
         alpha: complex | None = None,
         beta: complex | None = None,
         bias: Any = None,
+        aux: Any = None,
+        bias_grad: Any = None,
+        a_sums: Any = None,
+        b_sums: Any = None,
         scales: ScaleSet | None = None,
         out: Array | None = None,
         stream: Any = None,
     ) -> Array:
         """Check the arrays and launch."""
         form, given = collect(a, b, c, bias, scales, out)
+        if not aux is bias_grad is a_sums is b_sums is None:
+            form = add_training(form, given, aux, bias_grad, a_sums, b_sums)
         dispatcher = self._dispatchers.get(form)
         if dispatcher is None or self._state is not context.state:
             dispatcher = self._dispatcher(form)
@@ -113,12 +127,17 @@ class MatmulPlan(Plan):
         alpha: complex | None = None,
         beta: complex | None = None,
         bias: Any = None,
+        aux: Any = None,
+        bias_grad: Any = None,
+        a_sums: Any = None,
+        b_sums: Any = None,
         scales: ScaleSet | None = None,
         out: Any = None,
         stream: Any = None,
     ) -> Bound:
         """Check these arguments once, for a call that repeats. Without `out`, one is made."""
         given = {"a": a, "b": b, "c": c, "alpha": alpha, "beta": beta, "bias": bias}
+        given |= {"aux": aux, "bias_grad": bias_grad, "a_sums": a_sums, "b_sums": b_sums}
         return Bound(self._resolve, given | {"scales": scales, "out": out, "stream": stream})
 
     @dynamo.eager
@@ -129,6 +148,10 @@ class MatmulPlan(Plan):
         *,
         c: Any = None,
         bias: Any = None,
+        aux: Any = None,
+        bias_grad: Any = None,
+        a_sums: Any = None,
+        b_sums: Any = None,
         scales: ScaleSet | None = None,
         out: Any = None,
         stream: Any = None,
@@ -143,10 +166,13 @@ class MatmulPlan(Plan):
             raise TypeError(f"budget_s must be a number of seconds, not {budget_s!r}")
         if not 0 <= float(budget_s) < math.inf:
             raise ValueError(f"budget_s must be finite and not negative, not {budget_s}")
+        training = {"aux": aux, "bias_grad": bias_grad, "a_sums": a_sums, "b_sums": b_sums}
         before = self._options
         self._configure(tune=True, budget_s=float(budget_s))
         try:
-            call = self._resolve(a, b, c=c, bias=bias, scales=scales, out=out, stream=stream)
+            call = self._resolve(
+                a, b, c=c, bias=bias, scales=scales, out=out, stream=stream, **training
+            )
             self._program = call.dispatcher.program(call.arrays, call.stream)
         except BaseException:
             self._configure(**before._asdict())
@@ -176,8 +202,10 @@ class MatmulPlan(Plan):
         alpha: Any = None,
         beta: Any = None,
         stream: Any = None,
+        **training: Any,
     ) -> Call:
         form, given = collect(a, b, c, bias, scales, out)
+        form = add_training(form, given, *map(training.get, NAMES))
         stream = self._stream if stream is None else stream
         return Call(self._dispatcher(form), given, self._numbers(alpha, beta), stream)
 

@@ -11,6 +11,7 @@ from ltbind._library.errors import nearest
 
 LIBRARY_ACTIVATIONS = ("relu", "gelu")
 ACTIVATIONS = (*LIBRARY_ACTIVATIONS, "gelu_erf", "silu", "swiglu")
+GRADIENTS = ("drelu", "dgelu")
 
 
 def choice(name: str, value: object, choices: Sequence[str]) -> str:
@@ -28,9 +29,11 @@ def activation(value: object, choices: Sequence[str] = LIBRARY_ACTIVATIONS) -> s
     """Only slips of the pen get a suggestion: quick_gelu, elu and glu are other functions."""
     word = value.strip().lower().replace("-", "_") if isinstance(value, str) else None
     if word is not None and sorted(word) not in map(sorted, choices):
+        gelu = "Swish is 'silu', and 'gelu'" if "silu" in choices else "'gelu' is"
+        hint = f"{gelu} the tanh form. Apply any other function to the result."
         raise ValueError(
             f"activation must be one of {', '.join(map(repr, choices))}, not {value!r}. "
-            "Swish is 'silu', and 'gelu' the tanh form. Apply any other function to the result."
+            + ("Only matmul and MatmulPlan compute gradients." if word in GRADIENTS else hint)
         )
     return None if value is None else choice("activation", value, choices)
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, reduce
+from itertools import combinations
 from operator import or_
 from typing import Any, cast
 
@@ -110,6 +111,9 @@ class Dispatcher:
         """With the device and stream current: the program, its arrays and the stream's handle."""
         names = self.operation.names
         kind = kind_of(names, arrays)
+        for i, j in combinations(self.roles.written, 2):
+            if arrays[i] is arrays[j]:  # the copies of NumPy arrays would not show it
+                raise ValueError(f"{names[i]} and {names[j]} share memory, but both are written")
         handle = None if stream is None else streams.parse(stream)
         if isinstance(kind, Foreign):
             arrays, kind = _load(kind, self.roles, arrays, handle or 0), RESIDENTS

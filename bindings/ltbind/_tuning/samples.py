@@ -95,6 +95,8 @@ class Reference:
         allowed = rounding * np.abs(expected)
         if self._activation == "gelu":
             allowed += GELU_ERROR
+        if self._activation == "dgelu":  # no slope is below 0.08 at these numbers
+            allowed += GELU_ERROR / 0.08 * np.abs(expected)
         with np.errstate(invalid="ignore"):  # what was left unwritten is a NaN
             return bool((np.abs(d.dtype.decode(np.concatenate(parts)) - expected) <= allowed).all())
 
@@ -115,6 +117,9 @@ class Reference:
             sums = np.einsum("nk,k->n", weights[batch], self._read("a", batch, row, k) * counts)
             for name in {"c", "bias"} & views.keys():
                 sums += self._read(name, batch, row, columns)
+            if self._activation == "dgelu":
+                x = self._read("aux", batch, row, columns)
+                sums *= (activate(x + 1e-6, "gelu") - activate(x - 1e-6, "gelu")) / 2e-6
             rows.append(sums)
         result = activate(np.concatenate(rows), self._activation)
         largest = _LARGEST.get(views["d"].dtype)

@@ -43,6 +43,8 @@ def _routes() -> Iterator[tuple[str, Case]]:
         yield f"linear/swiglu/{rows}", partial(_swiglu, rows)
     for mode in MODES:
         yield f"quantize/turned/{mode}", partial(_turned, mode)
+    for name, n, fused in (("relu", 256, False), ("gelu", 131, False), ("gelu", 256, True)):
+        yield f"training/{name}{'/fused' * fused}", partial(_training, name, n, fused)
     yield "transform", _transform
     yield "embedding", _embedding
     yield "conv2d/1x1", partial(_conv2d, "float16", 32, 1, 1)
@@ -117,6 +119,22 @@ def _swiglu(m: int, t: Trial) -> None:
     gate, up = np.split(wide(x) @ wide(w).T, 2, 1)
     expected = gate / (1 + np.exp(-gate)) * up + residual
     t.compare(t.call(layer, x, residual=residual), expected, 1e-2)
+
+
+def _training(activation: str, n: int, strict: bool, t: Trial) -> None:
+    """The sums are multiples of 16, at which GELU is ReLU, except for its slope of 1/2 at 0."""
+    x, w = t.whole("float16", 600, 64), cast(16 * t.whole("int8", 64, n), "float16")
+    before, is_relu = wide(x) @ wide(w), activation == "relu"
+    aux = np.ones((600, 32), np.uint8) if is_relu else np.ones((600, n), np.float16)
+    call = partial(t.call, matmul, aux=aux, strict=strict)
+    t.compare(call(x, w, activation=activation), np.maximum(before, 0))
+    dy = t.whole("float16", 600, 64)
+    back = wide(dy) @ wide(w) * np.heaviside(before, 0 if is_relu else 0.5)
+    expected = {"bias_grad": back.sum(0), "a_sums": wide(dy).sum(1), "b_sums": wide(w).sum(0)}
+    sums = {name: cast(values + 1, "float32") for name, values in expected.items() if not strict}
+    t.compare(call(dy, w, activation="d" + activation, **sums), back)
+    for name, result in sums.items():
+        t.compare(result, expected[name])
 
 
 def _turned(mode: str, t: Trial) -> None:

@@ -260,4 +260,5 @@ def _is_tiny(descriptors: Descriptors) -> bool:
     p = descriptors.problem
     small = p.k <= 256 and p.batch * p.m * p.n * p.k <= 1 << 21
     plain = p.a.dtype.size == 2 and not (p.has_c or p.activation == "gelu" or p.batch_invariant)
+    plain = plain and not p.has("aux")
     return small and plain and descriptors.device.capability == (9, 0)

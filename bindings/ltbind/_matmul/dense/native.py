@@ -59,12 +59,16 @@ class Family:
     def __init__(self, device: Device, p: Problem) -> None:
         self.handle, self.compute_type = handle_of(device), _compute_type(p, device)
         self.layout_b = layout_of(device, p.b, p.n, p.k, p.batch)
-        epilogue = "_".join(filter(None, (p.activation, "bias" if p.bias else None))) or "default"
+        saves = p.has("aux") and p.activation == "gelu"
+        words = (p.activation, "aux" if saves else None, "bias" if p.bias else None)
+        epilogue = "_".join(filter(None, words)) or "default"
         values: dict[str, Any] = {
             "transa": lt.Operation.T if p.b.row_major else lt.Operation.N,
             "transb": lt.Operation.N if p.a.row_major else lt.Operation.T,
             "epilogue": lt.Epilogue[epilogue.upper()],
         }
+        if p.has("aux"):
+            values["epilogue_aux_ld"] = p.n
         if p.fast_accum:
             values["fast_accum"] = 1
         if p.bias and p.a.dtype.size == 1:

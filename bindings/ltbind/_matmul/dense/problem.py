@@ -25,6 +25,7 @@ class Arrays(NamedTuple):
     scale_d: View | None = None
     amax: View | None = None
     scale_c: View | None = None
+    aux: View | None = None  # dense, for "gelu" and "dgelu"
 
 
 # The arrays whose addresses go into the descriptor. The library's A is our b: see `Family`.
@@ -35,6 +36,7 @@ POINTERS = {
     "scale_d": "d_scale_pointer",
     "amax": "amax_d_pointer",
     "scale_c": "c_scale_pointer",
+    "aux": "epilogue_aux_pointer",
 }
 
 

@@ -258,7 +258,7 @@ def needs(p: Product) -> Needs:
     large = p.batch * p.m * p.n * p.k >= _WORTH_COPYING and min(p.m, p.n, p.k) >= 8
     prepared = any(p.b.room) and p.n * p.k >= _WORTH_PADDING
     tensor_cores = p.dtype.size <= 2 or p.options.tf32
-    if tensor_cores and (large or prepared) and not p.options.strict:
+    if tensor_cores and (large or prepared) and p.options.pads and not p.options.strict:
         return tidy("a fast kernel", p.dtype)
     if p.dtype is I8:
         multiples = (1, 1, INT8_MULTIPLE)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ltbind.testing._twins import elementwise, grouped, ops, quantize
+from ltbind.testing._twins import elementwise, grouped, ops, quantize, sweep
 
 # Kernel name -> twin(its macros and enumerators, its struct) -> the work to run or record.
 TWINS: dict[str, Callable[[dict[str, Any], Any], Callable[[], None]]] = {
@@ -17,6 +17,7 @@ TWINS: dict[str, Callable[[dict[str, Any], Any], Callable[[], None]]] = {
     "list_tiles": grouped.list_tiles,
     "move_tiles": grouped.move_tiles,
     "collect_rows": grouped.collect_rows,
+    "sweep": sweep.sweep,
     **ops.TWINS,
 }
 

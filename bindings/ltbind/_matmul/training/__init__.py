@@ -1,0 +1,1 @@
+"""The training epilogues of `matmul`: `aux`, the activations' gradients, and sums."""
