@@ -38,7 +38,7 @@ def _waves(p: Problem, device: Device, height: int, width: int, splits: int = 1)
     return ceil_div(ceil_div(p.n, height) * ceil_div(p.m, width) * splits, device.sm_count)
 
 
-def _tile(height: int, width: int) -> Config:
+def tile_config(height: int, width: int) -> Config:
     return {"tile_id": int(lt.MatmulTile[f"TILE_{height}x{width}"])}
 
 
@@ -65,7 +65,9 @@ def _for_scales(p: Problem, default: Algorithm, device: Device) -> Iterator[Conf
             and f"TILE_{height}x{width}" in lt.MatmulTile.__members__
         ):
             for custom in (4, 7):
-                changes = _tile(height, width) | split_into(splits) | {"custom_option": custom}
+                changes = (
+                    tile_config(height, width) | split_into(splits) | {"custom_option": custom}
+                )
                 yield default.config | alone | changes
 
 
@@ -74,4 +76,4 @@ def _for_int8(p: Problem, default: Algorithm, device: Device) -> Iterator[Config
     height, width = min(options, key=lambda tile: _waves(p, device, *tile) * sum(tile))
     if 2 * p.m * p.n >= height * width * device.sm_count:  # it has tiles enough without a split
         pairs = {"cluster_shape_id": int(lt.ClusterShape.SHAPE_1x2x1)}
-        yield default.config | _tile(height, width) | split_into(1) | pairs
+        yield default.config | tile_config(height, width) | split_into(1) | pairs

@@ -36,7 +36,7 @@ _MOST_GROUPS = 1 << 14
 # The most rows in the mean group for the few-row kernel, as measured. It wins for longer where the
 # library would need wider copies of all the weights.
 FEW, FEW_BEFORE_WIDENING = 8, 96
-MOST_HEIGHT = 128  # of the library's tiles
+_HEIGHTS = {8: 16, 64: 64, 511: 128}  # of a batch's tiles, up to a mean group size; then 256
 _COPIED_BYTES = 1 << 28  # of weights at a time, on the last route
 
 
@@ -160,7 +160,7 @@ def _by_groups(builder: Builder, p: Product, mean: int) -> None:
 
 
 def _by_tiles(builder: Builder, p: Product, mean: int) -> None:
-    height = min(max(2 << (mean - 1).bit_length(), 8), MOST_HEIGHT)
+    height = next((height for most, height in _HEIGHTS.items() if mean <= most), 256)
     height = max(height, round_up(ceil_div(p.m, BATCH_LIMIT - _MOST_GROUPS), 8))
     tiles = Tiles(builder, p, _sums(builder, p), min(height, p.m), spills=True)
     library.add_batch(builder, tiles)
