@@ -128,7 +128,9 @@ def _algorithm(
             for field, value in better.items():
                 attribute = lt.MatmulAlgoConfigAttribute[field.upper()]
                 lt.matmul_algo_config_set_attribute(algo, attribute, value)
-            size = lt.matmul_algo_check(family.handle, family.desc, *layouts, of_sums, algo)
+            size = lt.matmul_algo_check(
+                family.handle, family.desc, of_w, of_x, of_sums, of_sums, algo
+            )
             offered.insert(0, Algorithm(algo, size.workspace_size))
     hazards = hazards_of(p, builder.device)
     for algorithm in offered:
