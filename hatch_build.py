@@ -28,14 +28,15 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
             files = {entry: wheel.read(entry) for entry in wheel.infolist()}
         record = next(entry for entry in files if entry.filename.endswith(".dist-info/RECORD"))
         del files[record]
+        packed = [x for x in files if any(fnmatch(x.filename, p) for p in self.config["packed"])]
         for entry, data in files.items():
             name = entry.filename
             if name.endswith(".py"):
+                data = without_signature_types(data) if entry in packed else data
                 public = any(fnmatch(name, pattern) for pattern in self.config["public"])
                 files[entry] = with_tabs(without_prose(data.decode(), name, public)).encode()
             elif name.endswith((".cu", ".cuh")):
                 files[entry] = re.sub(rb" *//.*", b"", data)
-        packed = [x for x in files if any(fnmatch(x.filename, p) for p in self.config["packed"])]
         archive = copy(record)
         archive.filename = "ltbind/_packed.zip"
         files[archive] = _stored({x.filename.removeprefix("ltbind/"): files.pop(x) for x in packed})
@@ -76,6 +77,24 @@ def without_prose(source: str, path: str, public: bool) -> str:
                     stand_in = " " * node.col_offset + "pass" if len(parent.body) == 1 else ""
                     lines[first - 1 : last] = [stand_in] + [""] * (last - first)
     return "".join(f"{line}\n" for line in lines)
+
+
+def without_signature_types(source: bytes) -> bytes:
+    """For the inner archive, which no type checker reads. An annotation of several lines stays."""
+    lines, cuts = source.splitlines(keepends=True), []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.arg) and node.annotation:
+            cuts.append((node.annotation, b":"))
+        elif isinstance(node, ast.FunctionDef) and node.returns:
+            cuts.append((node.returns, b" ->"))
+    for annotation, mark in sorted(cuts, key=lambda cut: -cut[0].col_offset):
+        line = lines[annotation.lineno - 1]
+        before = line[: annotation.col_offset].rstrip()
+        if annotation.lineno == annotation.end_lineno and before.endswith(mark):
+            lines[annotation.lineno - 1] = (
+                before.removesuffix(mark) + line[annotation.end_col_offset :]
+            )
+    return b"".join(lines)
 
 
 def with_tabs(source: str) -> str:

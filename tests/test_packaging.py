@@ -50,10 +50,12 @@ def test_it_holds_both_packages_whole_and_nothing_else(shipped_files):
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
 
 
-def statements(source):
+def statements(source, typed):
     """The code with its line numbers, apart from docstrings and what stands in for them."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
+        if isinstance(node, ast.arg | ast.FunctionDef) and not typed:
+            node.annotation = node.returns = None
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             node.body = [
                 child
@@ -64,7 +66,9 @@ def statements(source):
     return ast.dump(tree), [node.lineno for node in ast.walk(tree) if isinstance(node, ast.stmt)]
 
 
-def test_its_code_is_that_of_the_checkout_line_for_line(shipped_files):
+def test_its_code_is_that_of_the_checkout_line_for_line(wheel, shipped_files):
+    with zipfile.ZipFile(wheel) as archive:
+        seen_by_type_checkers = archive.namelist()
     for name in (name for name in shipped_files if ".dist-info/" not in name):
         parent = "dynload" if name.startswith("ltbind_dynload") else "bindings"
         shipped, source = shipped_files[name], (ROOT / parent / name).read_bytes()
@@ -72,7 +76,8 @@ def test_its_code_is_that_of_the_checkout_line_for_line(shipped_files):
             code = [line.partition(b"//")[0].rstrip() for line in source.splitlines()]
             assert shipped.splitlines() == code, name
         else:
-            assert shipped == source or statements(shipped) == statements(source), name
+            typed = name in seen_by_type_checkers
+            assert statements(shipped, typed) == statements(source, typed), name
 
 
 def test_its_inner_archive_gives_the_emulator_the_commands_and_the_kernels(wheel, tmp_path):
