@@ -363,6 +363,13 @@ class Draw(random.Random):
         return p
 
 
+def _grouped_is_settled(p):
+    if "each" in p.modes and "ab" not in p.scales:
+        return False  # a null pointer is followed
+    # The library launches with misaligned lines, and only some results are right.
+    return all(x.ld * DTYPE[x.dtype].itemsize % 16 == 0 for group in p.matrices() for x in group)
+
+
 def _pointer_batch_is_settled(p):
     if p.arrays != "abcd" and Storage(*p.d).order == ROW:
         return False  # the library overlooks the mistake, and faults
@@ -379,7 +386,7 @@ def settled(p):
         aligned = all((x.gap or 0) % 16 == x.offset % 16 == 0 for x in storages)
         return aligned or not (p.vectors or p.search)
     if isinstance(p, Grouped):
-        return "each" not in p.modes or "ab" in p.scales  # or else a null pointer is followed
+        return _grouped_is_settled(p)
     if not isinstance(p, Dense):
         return True
     if isinstance(p, PointerBatch) and not _pointer_batch_is_settled(p):

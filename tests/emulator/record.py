@@ -58,6 +58,12 @@ SEARCHES = [
     )
     for types, compute in (("bf16 bf16 bf16 bf16", "f32"), ("i8 i8 i8 i8", "i32"))
 ]
+# Lines of D that end within a piece of 16 bytes, whose rest the library fills with zeros.
+UNEVEN_GROUPS = [
+    Grouped(seed=5, types=types, sizes=[(size, 3, size)], pad=32 - size, pointer_mode=1)
+    for types in ("bf16 bf16 bf16 bf16", "e4m3 e4m3 bf16 bf16")
+    for size in (17, 24, 20)
+]
 
 
 def drawn(seed, scale, **counts):
@@ -74,13 +80,13 @@ def problems(seed, scale):
         *LARGE_SUMS,
         *map(Driver, SCRIPTS),
         *SEARCHES,
-        *drawn(seed, scale, training=500),
+        *drawn(seed, scale, training=400),
         *drawn(seed, scale, pointer_batch=200),
     ]
 
 
 def grouped_problems(seed, scale):
-    return drawn(seed, scale, grouped=300)
+    return drawn(seed, scale, grouped=300) + UNEVEN_GROUPS
 
 
 def describe(problem):

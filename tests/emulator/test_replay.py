@@ -6,9 +6,11 @@ import pytest
 from emulator import record
 from emulator.device import Device
 from ltbind import lt, splt
+from ltbind._library.loading import dotted
 from ltbind.testing import emulate
 
 HEADER, ROWS = record.load()
+GROUPED_HEADER, GROUPED_ROWS = record.load(record.GROUPED_RECORD)
 # Of a sample's values: one rounding step of the type, and the GPU's approximate tanh.
 TOLERANCE = {"e5m2": (0.25, 4e-3), "e4m3": (0.125, 4e-3), "i8": (0, 1)}
 
@@ -35,10 +37,11 @@ def test_the_record_is_large_and_about_a_third_refusals():
     assert 0.25 < sum("refused" in answer for _, answer in ROWS) / len(ROWS) < 0.45
 
 
-@pytest.mark.parametrize("kind", sorted({type(problem).__name__ for problem, _ in ROWS}))
+@pytest.mark.parametrize("kind", record.KINDS)
 def test_every_answer_agrees(kind):
-    rows = [row for row in ROWS if type(row[0]).__name__ == kind]
-    with emulate():
+    rows = [row for row in ROWS + GROUPED_ROWS if type(row[0]).__name__ == kind]
+    header = GROUPED_HEADER if kind == "Grouped" else HEADER
+    with emulate(cublaslt=dotted(header["cublasLt"])):
         device = Device()
         answers = [(problem, device.answer(problem), theirs) for problem, theirs in rows]
     assert answers

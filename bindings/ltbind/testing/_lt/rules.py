@@ -141,7 +141,9 @@ def _check_batch_types(p: Problem) -> None:
     if p.d.batch_mode == POINTER_ARRAY:
         _invalid_unless(p.modes == _MODES[0], "a pointer-array batch needs tensor scales")
     elif p.d.batch_mode == GROUPED:
-        _invalid_unless(c.OUTER_VECTOR not in p.modes, "groups cannot have vector scales")
+        paired = c.OUTER_VECTOR not in p.modes and p.modes.count(c.PER_BATCH) != 1
+        _invalid_unless(paired or c.BLOCK128 in p.modes, "groups cannot have these scale modes")
+        _unsupported_unless(p.desc.compute not in c.PEDANTIC, "no grouped kernel is pedantic")
         _unsupported_unless(p.a.dtype in (F16, BF16, *FP8), "no grouped kernel has these types")
 
 
@@ -184,7 +186,7 @@ def _check_types(p: Problem) -> None:
     # Outside FP8, the library picks a family of kernels by D and one operand alone.
     first = b if p.d.order == ROW else a
     family = (a, b, c_type, d) if first in FP8 else (first, first, d, d)
-    expected = _scale_type(compute, *family)
+    expected = _scale_type(c.COMPUTE_32F if compute in c.FAST_32F else compute, *family)
     _unsupported_unless(expected is not None, "no kernel has these types")
     _invalid_unless((a, b, c_type, d) == family, "A and B, or C and D, differ in type")
     _invalid_unless(scale_type == expected, f"these types need the scale type {expected}")
@@ -289,6 +291,7 @@ def _check_fp8_kernels(p: Problem) -> None:
     desc = p.desc
     _check_k_major(p, 16)
     _check_line(p, 16)
+    _unsupported_unless(has_types(*p.types), "no kernel has this compute type for e5m2")
     grouped = p.d.batch_mode == GROUPED
     modes = _MODES + [(c.PER_BATCH, c.PER_BATCH)] * grouped
     _unsupported_unless(p.modes in modes, "no kernel has these scale modes")
@@ -299,6 +302,8 @@ def _check_fp8_kernels(p: Problem) -> None:
     )
     check_strips(p)
     lacking = _FP8_LACKS.get((desc.a_mode, STORAGE[p.d.dtype].itemsize), ())
+    if desc.fast_accum and desc.a_mode == c.OUTER_VECTOR and p.d.dtype != F32:
+        lacking = tuple(set(lacking) - {c.GELU | c.AUX | c.BIAS})
     _unsupported_unless(
         desc.epilogue not in lacking, "no FP8 kernel has this epilogue with these scales and this D"
     )
