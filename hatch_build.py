@@ -38,8 +38,9 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
             elif name.endswith((".cu", ".cuh")):
                 files[entry] = re.sub(rb" *//.*", b"", data)
         archive = copy(record)
-        archive.filename = "ltbind/_packed.zip"
-        files[archive] = _stored({x.filename.removeprefix("ltbind/"): files.pop(x) for x in packed})
+        archive.filename = "ltbind/_packed"
+        pairs = [(x.filename.removeprefix("ltbind/").encode(), files.pop(x)) for x in packed]
+        files[archive] = b"\0".join(part for pair in pairs for part in pair)
         rows = [_record_row(entry.filename, data) for entry, data in files.items()]
         files[record] = "".join([*rows, f"{record.filename},,\n"]).encode()
         with zipfile.ZipFile(artifact_path, "w") as wheel:
@@ -105,14 +106,6 @@ def with_tabs(source: str) -> str:
         if token.string.strip() and lines[row - 1].startswith(" " * column + token.string[0]):
             lines[row - 1] = "\t" * (column // 4) + lines[row - 1][column:]
     return "".join(lines)
-
-
-def _stored(files: dict[str, bytes]) -> bytes:
-    """An archive without compression, since the wheel's then spans its files."""
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        for name, data in files.items():
-            archive.writestr(zipfile.ZipInfo(name), data)
-    return buffer.getvalue()
 
 
 def _record_row(name: str, data: bytes) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+import grouped_problems
 import layers as layer_problems
 import ltbind
 import problems
@@ -22,7 +23,7 @@ FIRST_K, RANGE_OF_K = 10_000, 15_000
 
 def check(family: str, kind: str, seed: int) -> str:
     """On a real GPU, with arrays of this kind."""
-    families = (products, layers, sums, tuned, training, conv2d, embedding)
+    families = (products, layers, sums, tuned, training, grouped, conv2d, embedding)
     functions = {f.__name__: f for f in families}
     return functions[family](Target(kind, None), seed)
 
@@ -76,6 +77,11 @@ def training(gpu: Target, seed: int) -> str:
     random = np.random.default_rng([3, seed])
     shape = None if seed % 5 else tuple(map(int, random.integers(1, (4000, 200, 200)) * (1, 8, 8)))
     outcome: str = training_problems.check(gpu, random, shape)
+    return outcome
+
+
+def grouped(gpu: Target, seed: int) -> str:
+    outcome: str = grouped_problems.check(gpu, np.random.default_rng([4, seed]))
     return outcome
 
 

@@ -16,7 +16,7 @@ from scripts import pages, workers
 from scripts.workers import Task
 
 KINDS = ("torch", "cupy", "numpy")  # by seed, modulo 3
-FAMILIES = ("products", "layers", "sums", "tuned", "training", "conv2d", "embedding")
+FAMILIES = ("products", "layers", "sums", "tuned", "training", "grouped", "conv2d", "embedding")
 SCENARIOS = ("threads", "graphs", "plans", "out_of_memory", "calls")
 ALONE = "calls"  # it watches the free memory of the whole GPU
 FULL_COUNT = 20_000
@@ -53,8 +53,8 @@ def stages(parts: list[str], first: int, count: int, processes: int) -> list[lis
     for part in parts:
         if part in SCENARIOS:
             (alone if part == ALONE else together).append([(scenario, part, count / FULL_COUNT)])
-        elif part in ("products", "layers", "sums", "training"):
-            compiles = part in ("layers", "training")  # most of those compile a kernel
+        elif part in ("products", "layers", "sums", "training", "grouped"):
+            compiles = part in ("layers", "training", "grouped")  # most of those do
             own = -(-count // 8) if compiles else count
             tasks = [(problem, part, first + i) for i in range(own)]
             together += [tasks[i::processes] for i in range(processes)]

@@ -1,7 +1,6 @@
 """The wheel is small, pure and complete, and works away from the checkout."""
 
 import ast
-import io
 import json
 import os
 import subprocess
@@ -28,8 +27,9 @@ def shipped_files(wheel):
     """By name, with the inner archive opened."""
     with zipfile.ZipFile(wheel) as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
-    with zipfile.ZipFile(io.BytesIO(files.pop("ltbind/_packed.zip"))) as inner:
-        return files | {f"ltbind/{name}": inner.read(name) for name in inner.namelist()}
+    parts = files.pop("ltbind/_packed").split(b"\0")
+    inner = zip(parts[::2], parts[1::2], strict=True)
+    return files | {f"ltbind/{name.decode()}": text for name, text in inner}
 
 
 def test_it_is_one_pure_wheel_under_300_kb(wheel):
@@ -89,7 +89,8 @@ assert run.__file__.startswith(sys.argv[1])
 with ltbind.testing.emulate():
     x = np.ones((1, 8, 4, 4), "f2")
     assert (ltbind.conv2d(x, np.ones((8, 8, 3, 3), "f2")) == 72).all()
-    assert ltbind.embedding(np.array([0]), x[0, 0]).sum() == 4"""
+    assert ltbind.embedding(np.array([0]), x[0, 0]).sum() == 4
+    assert ltbind.grouped_matmul(x[0, 0], x[0], np.arange(8) // 2).sum() == 48"""
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path)
     env = os.environ | {"PYTHONPATH": str(tmp_path)}

@@ -198,6 +198,53 @@ def test_lora_trains_and_merges_after_restore(device, format, converts_first):
     assert error(restore(model).merge_and_unload()(ids).logits, expected) < 0.08
 
 
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_a_former_conv1d_merges_its_adapter_and_stays_frozen(device):
+    config = peft.LoraConfig(target_modules=["c_proj", "c_attn"], init_lora_weights=False)
+    model, ids = peft.get_peft_model(convert(tiny.gpt2(device)), config), tiny.tokens(device)
+    expected = model(ids).logits
+    assert all(x.requires_grad == ("lora" in name) for name, x in restore(model).named_parameters())
+    assert error(model.merge_and_unload()(ids).logits, expected) < 0.08
+
+
+def test_a_frozen_model_stays_frozen():
+    model = restore(convert(tiny.llama()).requires_grad_(False))
+    assert not any(x.requires_grad for x in model.parameters())
+
+
+def test_a_model_is_freed_without_the_cycle_collector():
+    weight = weakref.ref(copy.deepcopy(convert(tiny.llama())).model.layers[0].mlp.up_proj.weight)
+    assert weight() is None
+
+
+def test_a_parent_that_reads_a_weight_keeps_it(device):
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.read, self.called = nn.Linear(16, 16), nn.Linear(16, 16)
+
+        def project(self, x):
+            return x @ self.read.weight.to(x.dtype)
+
+        @torch.no_grad()
+        def forward(self, x):
+            return self.called(self.project(x.to(self.called.weight.device)))
+
+    assert converted(convert(Parent())) == ["called"]
+
+
+def test_a_replica_has_its_weight_as_an_attribute(device):
+    layer, x = convert(nn.Linear(16, 16, device=device)), torch.randn(2, 16, device=device)
+    replica = layer._replicate_for_data_parallel()
+    replica.weight, replica.bias = layer.weight.detach(), layer.bias.detach()
+    assert torch.equal(replica(x), layer(x))
+
+
+def test_other_kinds_of_adapter_are_refused():
+    with pytest.raises(TypeError, match="only plain LoRA"):
+        peft.get_peft_model(convert(tiny.llama()), peft.HRAConfig(target_modules=["q_proj"]))
+
+
 def test_dora_is_refused():
     with pytest.raises(TypeError, match="DoRA"):
         with_lora(convert(tiny.llama(), "int8"), use_dora=True)

@@ -5,6 +5,7 @@ import json
 import pickle
 import statistics
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -107,8 +108,20 @@ def test_experts_compile(device):
     torch.library.opcheck(torch.ops.ltbind.grouped_linear, (x, *weights, offsets, "fp8", x.dtype))
 
 
+def test_an_adapter_on_converted_experts_is_refused():
+    def adapted(model):
+        config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+        return peft.get_peft_model(model, config)
+
+    with pytest.raises(TypeError, match=r"skip='\*\.experts'"):
+        adapted(convert(mixture("mixtral", "cpu")))
+    with pytest.raises(TypeError, match=r"skip='\*\.experts'"):
+        convert(adapted(mixture("mixtral", "cpu")))
+    assert "format='fp8'" in repr(convert(adapted(mixture("mixtral", "cpu")), skip="*.experts"))
+
+
 def write_checkpoint(model, folder, format, settings):
-    """As "fp8" checkpoints have it: a linear layer for each expert. Returns their real values."""
+    """As "fp8" checkpoints have it: a linear layer for each expert."""
     model.save_pretrained(folder)
     tensors, form = safetensors.torch.load_file(folder / "model.safetensors"), FORMATS[format]
     for key in [key for key in tensors if ".experts." in key]:

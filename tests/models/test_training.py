@@ -60,6 +60,17 @@ def test_only_what_is_wanted_is_computed(device, format):
         torch.autograd.grad(layer(x).sum(), x, create_graph=True)
 
 
+@each_format
+def test_a_float16_overflow_reaches_the_gradients(device, format):
+    layer = convert(nn.Linear(32, 16, False, device), format, train=True)
+    with torch.autocast(device, torch.float16):
+        y = layer(torch.randn(20, 32, device=device))
+    dy = torch.ones_like(y)
+    dy[3, 5] = torch.inf
+    y.backward(dy)
+    assert not layer.weight.grad.isfinite().all()
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_changes_no_bit(device, reentrant):
     model = nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 16)).to(device)

@@ -34,7 +34,8 @@ def convert(
     wanted = _selection.wanted(model, skip)
     for name, module in wanted.items():
         _check_layer(name, module, format, train)
-        _guards.check_adapter(model.get_submodule(name.rpartition(".")[0]))
+        if not train:
+            _guards.check_adapter(model.get_submodule(name.rpartition(".")[0]))
     try:
         for module in wanted.values():
             if kind := _converted_class(module, train):
@@ -46,10 +47,20 @@ def convert(
 
 
 def restore(model: Model) -> Model:
-    """Give each converted layer its former class again, in place. A weight keeps its rounding."""
+    """Give each converted layer its former class again, in place. A weight keeps its rounding.
+
+    It needs a gradient if it did before, unless the model has adapters or has been frozen.
+    """
     _check_model(model)
+    adapters = [*filter(_guards.is_adapter, model.modules())]
+    for wrapper in adapters:
+        if getattr(wrapper.get_base_layer(), "_turned", False):
+            wrapper.fan_in_fan_out = True  # PEFT took it for an nn.Linear
+    others = [x.requires_grad for x in model.parameters() if x.itemsize > 1]
+    is_frozen = adapters or (others and not any(others))
     for module in model.modules():
         if isinstance(module, Converted):
+            module._needed_gradients &= not is_frozen
             module._restore()
             _rebind(module)
     _guards.unguard(model)

@@ -1,9 +1,7 @@
-"""Refusals for other libraries' methods that would take 8-bit values for the weight itself.
+"""Refusals for other libraries' methods that would take 8-bit values for the weight itself."""
 
-Each stands in the instance's own attributes, in front of the method of its class.
-"""
-
-from functools import partial
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -11,14 +9,26 @@ from torch import nn
 from ltbind.torch._state import Converted, check_state
 
 
+class _Method:
+    """Stands in an instance, before the method of its class. It makes no cycle of references."""
+
+    def __init__(self, function: Callable[..., None], module: nn.Module) -> None:
+        self._function, self._module = function, weakref.ref(module)
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        self._function(self._module(), *arguments, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Method, (self._function, self._module())
+
+
 def guard(model: nn.Module) -> None:
     unguard(model)
     model.register_load_state_dict_pre_hook(check_state)
     for module in model.modules():
         _guard_adapter(module, "base_layer", module._modules.get("base_layer"))
-        is_transformers = hasattr(type(module), "get_output_embeddings")
-        if is_transformers and any(getattr(inner, "_narrow", ()) for inner in module.modules()):
-            module.save_pretrained = partial(_save_pretrained, module)
+        if hasattr(type(module), "get_output_embeddings") and _has_8_bits(module):
+            module.save_pretrained = _Method(_save_pretrained, module)
 
 
 def unguard(model: nn.Module) -> None:
@@ -26,35 +36,41 @@ def unguard(model: nn.Module) -> None:
         hooks = module._load_state_dict_pre_hooks
         for key in [key for key, hook in hooks.items() if getattr(hook, "hook", 0) is check_state]:
             del hooks[key]
-        for name, method in [*vars(module).items()]:
-            if isinstance(method, partial) and method.func in (
-                _merge,
-                _update_layer,
-                _save_pretrained,
-            ):
-                delattr(module, name)
+        for name in [name for name, value in vars(module).items() if isinstance(value, _Method)]:
+            delattr(module, name)
 
 
-def _is_narrow(module: Any) -> bool:
-    return isinstance(module, Converted) and bool(module._narrow or module._turned)
+def is_adapter(module: nn.Module) -> bool:
+    return hasattr(type(module), "adapter_layer_names")
+
+
+def check_adapter(wrapper: nn.Module) -> None:
+    """PEFT's other kinds of adapter read the weight, or add to it."""
+    kind = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
+    kind = "DoRA" if any(getattr(wrapper, "use_dora", {}).values()) else kind
+    if is_adapter(wrapper) and kind != "peft.tuners.lora.layer.Linear":
+        raise TypeError(
+            f"only plain LoRA on linear layers works with 8-bit weights, and this is {kind}. "
+            "Target other modules, or skip these in convert, as skip='*.experts' does."
+        )
+
+
+def _has_8_bits(module: nn.Module) -> bool:
+    return any(isinstance(inner, Converted) and inner._narrow for inner in module.modules())
 
 
 def _guard_adapter(parent: nn.Module, name: str, child: Any) -> None:
     """PEFT offers a layer no say in what is done to it, but does register it as `base_layer`."""
-    if name == "base_layer" and _is_narrow(child):
-        parent.merge = partial(_merge, parent)
-        parent.update_layer = partial(_update_layer, parent)
+    if name != "base_layer" or not isinstance(child, Converted) or not is_adapter(parent):
+        return
+    if child._narrow or child._turned:
         check_adapter(parent)
-
-
-def check_adapter(wrapper: nn.Module) -> None:
-    if any(getattr(wrapper, "use_dora", {}).values()):
-        raise TypeError("DoRA reads the weight of its layer, which is in 8 bits. Use plain LoRA.")
+        parent.merge = _Method(_merge, parent)
+        parent.update_layer = _Method(_update_layer, parent)
 
 
 def _save_pretrained(model: nn.Module, *arguments: Any, **options: Any) -> None:
-    adapters_only = getattr(model, "_hf_peft_config_loaded", False)
-    if not adapters_only and any(getattr(inner, "_narrow", ()) for inner in model.modules()):
+    if _has_8_bits(model) and not getattr(model, "_hf_peft_config_loaded", False):
         raise TypeError(
             "transformers would save 8-bit weights as if they had no scales. Use "
             "ltbind.torch.save_pretrained(model, folder), or restore the model first."
@@ -63,7 +79,7 @@ def _save_pretrained(model: nn.Module, *arguments: Any, **options: Any) -> None:
 
 
 def _merge(wrapper: nn.Module, *arguments: Any, **options: Any) -> None:
-    if _is_narrow(wrapper.base_layer):
+    if isinstance(wrapper.base_layer, Converted):
         raise TypeError(
             "an adapter cannot be merged into a converted layer: rounding would drop most of it. "
             "Call ltbind.torch.restore(model), merge, and convert again."

@@ -57,7 +57,10 @@ class Linear(Converted, nn.Linear):  # type: ignore[misc]
             weight = self.weight.T if self._turned else self.weight
             return _training.linear(input, weight, self.bias, self.format, dtype)
         parameters, buffers = self._parameters, self._buffers  # attributes take 0.7 us each
-        weight, bias = parameters["weight"], parameters["bias"]
+        try:
+            weight, bias = parameters["weight"], parameters["bias"]
+        except KeyError:  # in a replica of DataParallel, for one
+            weight, bias = self.weight, self.bias
         scales = buffers["weight_scale"], buffers["input_scale"]
         return _frozen.linear(input, weight, bias, *scales, self.format, dtype)
 

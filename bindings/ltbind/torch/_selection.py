@@ -1,13 +1,14 @@
 """Which layers of a model `convert` takes."""
 
+import dis
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
-
-from ltbind.torch._state import Converted
 
 Skip = str | Iterable[str] | Callable[[nn.Module, str], bool]
 
@@ -58,15 +59,18 @@ def _left_alone(parent: nn.Module) -> Iterator[nn.Module]:
     """The modules within this one whose weight it reads, or which it wants exact."""
     if isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer):
         yield from parent.modules()
-    if type(parent).__name__.endswith("ActDense") and hasattr(parent, "wo"):  # T5 and its kin
-        yield from parent.wo.modules()
+    kind: type = type(parent)
+    if read := _weights_read_by(kind):
+        for name, module in parent.named_modules():
+            if name.rpartition(".")[2] in read:
+                yield from module.modules()
     if "experts" in parent._modules:  # a router's rounding would send tokens elsewhere
         for name in parent._modules.keys() & {"gate", "router"}:
             yield from getattr(parent, name).modules()
     for name in getattr(parent, "adapter_layer_names", ()):  # PEFT's
         if isinstance(adapters := getattr(parent, name, None), nn.Module):
             yield from adapters.modules()
-    if not hasattr(type(parent), "get_output_embeddings") or isinstance(parent, Converted):
+    if not hasattr(type(parent), "get_output_embeddings"):
         return
     if (head := parent.get_output_embeddings()) is not None:
         yield from head.modules()
@@ -75,3 +79,19 @@ def _left_alone(parent: nn.Module) -> Iterator[nn.Module]:
     for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
         for part in getattr(parent, attribute, None) or ():
             yield from (x for name, x in parent.named_modules() if f".{part}." in f".{name}.")
+
+
+@lru_cache(maxsize=256)
+def _weights_read_by(kind: type) -> set[str]:
+    """Each `name` for which `forward`, or a method that it uses, has `.name.weight` in its code."""
+    found, methods = set(), ["forward"]
+    for method in methods:
+        if inspect.isfunction(function := inspect.unwrap(getattr(kind, method, len))):
+            own = (name for name in function.__code__.co_names if not hasattr(nn.Module, name))
+            methods += [name for name in own if name not in methods]
+            steps = dis.get_instructions(function)
+            names = [x.argval if x.opname in ("LOAD_ATTR", "LOAD_METHOD") else "" for x in steps]
+            for name, attribute, use in zip(names, names[1:], names[2:], strict=False):
+                if name and attribute == "weight" and use not in ("device", "shape"):
+                    found.add(name)
+    return found

@@ -17,7 +17,7 @@ class Converted(nn.Module):  # type: ignore[misc]
     _narrow: tuple[str, ...] = ()
     _turned: bool = False  # its floating-point weights are [in, out]
     _origin: type[nn.Module]
-    _needed_gradients: bool
+    _needed_gradients: bool = False
 
     def _adopt(self, form: Format, names: tuple[str, ...]) -> None:
         """Quantise these parameters. If that fails, nothing has changed."""

@@ -121,6 +121,8 @@ def _gradients(
     x, x_scale, weight, weight_scale = saved
     dx, dw = _fake_gradients(dy, saved, format, x_dtype, weight_dtype)
     modes, for_dx, for_dw = _modes(format), weight.ndim == 2, x.ndim == 2
+    if dy.dtype is torch.float16:  # quantising would hide an overflow from the GradScaler
+        dy = dy.nan_to_num(torch.nan, torch.nan, torch.nan)
     a, turned = _quantized(_rows(dy), _GRADIENTS, modes[0], for_dx, for_dw)
     if for_dx:
         _product(a, (weight.view(_VALUES), weight_scale), modes, dx)

@@ -7,11 +7,13 @@ from functools import partial
 import numpy as np
 
 from ltbind import sparse
-from ltbind._commands.check.trial import Product, Trial, Wrong, cast, wide
+from ltbind._commands.check.trial import Product, Trial, Wrong, cast, draw_scale, wide
+from ltbind._matmul.grouped.api import grouped_matmul
 from ltbind._matmul.linear import Linear
 from ltbind._matmul.matmul import matmul
 from ltbind._matmul.quantize import quantize
 from ltbind._matmul.scale_modes import MODES
+from ltbind._matmul.scales import ScaleSet
 from ltbind._ops.conv.conv2d import conv2d
 from ltbind._ops.embedding import embedding
 from ltbind._ops.transform import transform
@@ -45,6 +47,12 @@ def _routes() -> Iterator[tuple[str, Case]]:
         yield f"quantize/turned/{mode}", partial(_turned, mode)
     for name, n, fused in (("relu", 256, False), ("gelu", 131, False), ("gelu", 256, True)):
         yield f"training/{name}{'/fused' * fused}", partial(_training, name, n, fused)
+    for dtype, scale in (("bfloat16", None), ("int8", None), ("e4m3", "vector"), ("e4m3", "1x128")):
+        for mean in (3, 40, 300):
+            yield (
+                f"grouped/{dtype}/{scale or 'plain'}/{mean}",
+                partial(_grouped, dtype, scale, mean),
+            )
     yield "transform", _transform
     yield "embedding", _embedding
     yield "conv2d/1x1", partial(_conv2d, "float16", 32, 1, 1)
@@ -119,6 +127,22 @@ def _swiglu(m: int, t: Trial) -> None:
     gate, up = np.split(wide(x) @ wide(w).T, 2, 1)
     expected = gate / (1 + np.exp(-gate)) * up + residual
     t.compare(t.call(layer, x, residual=residual), expected, 1e-2)
+
+
+def _grouped(dtype: str, mode: str | None, mean: int, t: Trial) -> None:
+    ends = np.cumsum([0, mean, 1, 0, 3 * mean - 1, 0])
+    x, w = t.whole(dtype, ends[-1] + 2, 272), t.whole(dtype, len(ends), 136, 272)
+    rows, weights, scales = wide(x), wide(w), None
+    if mode:
+        of_x, rows = draw_scale(t, rows, mode)
+        of_w, weights = map(
+            np.stack, zip(*(draw_scale(t, one, mode) for one in weights), strict=True)
+        )
+        scales = ScaleSet(of_x, of_w.mT if of_w.ndim == 3 else of_w, a_mode=mode, b_mode=mode)
+    expected = np.zeros((len(x), 136))
+    for weight, start, end in zip(weights[1:], ends, ends[1:], strict=False):
+        expected[start:end] = rows[start:end] @ weight.T
+    t.compare(t.call(grouped_matmul, x, w.mT, ends, scales=scales), expected)
 
 
 def _training(activation: str, n: int, strict: bool, t: Trial) -> None:

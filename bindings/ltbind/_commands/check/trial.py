@@ -146,7 +146,7 @@ class Product:
         a, b = wide(x), wide(w)
         if self.modes:
             (scale_a, a), (scale_b, b) = (
-                _scaled(t, *both) for both in zip((a, b), self.modes, strict=True)
+                draw_scale(t, *both) for both in zip((a, b), self.modes, strict=True)
             )
             scales |= {"a": scale_a, "b": scale_b.T}
         given = dict(self.options)
@@ -174,7 +174,7 @@ class Product:
             t.compare(scales["amax"], np.abs(expected).max().reshape(1))
 
 
-def _scaled(t: Trial, values: Array, mode: str) -> tuple[Array, Array]:
+def draw_scale(t: Trial, values: Array, mode: str) -> tuple[Array, Array]:
     """A scale of powers of two for `values[rows, k]`, and the values times it."""
     rows, k = values.shape[-2:]
     height = MODES[mode].rows or rows

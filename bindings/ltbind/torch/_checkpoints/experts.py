@@ -74,8 +74,9 @@ def unstack(model: Any, name: str, state: dict[str, Any]) -> None:
                 "needs it: save the model's state_dict instead"
             )
         for part, pattern in enumerate(found.source_patterns):
+            plain = pattern.replace("\\.", ".").strip("^$")  # some are regular expressions
             for i, (values, scales) in enumerate(zip(weight, scale, strict=True)):
-                stored = key.removesuffix(found.target_patterns[0]) + pattern.replace("*", str(i))
+                stored = key.removesuffix(found.target_patterns[0]) + plain.replace("*", str(i))
                 own = scales.chunk(count)[part] if scales.ndim == 2 else scales
                 state[stored] = values.chunk(count)[part].to("cpu", copy=True)
                 state[f"{stored}_scale"] = own.to("cpu", copy=True)
