@@ -135,5 +135,7 @@ def test_the_compiler_quantises_many_rows_itself(format):
     model, x = network("cuda", format), inputs("cuda", 2, 100)
     x[0, 0] = 0
     result, (code,) = run_and_get_code(torch.compile(model, fullgraph=True), x)
-    assert "triton" in code and "maximum" in code
+    assert "tl_math.abs" in code
     assert error(result, model(x)) < 0.01
+    for strict in (False, True):
+        assert "vector_norm" not in str(torch.export.export(model, (x,), strict=strict).graph)

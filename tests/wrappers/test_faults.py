@@ -155,7 +155,8 @@ MEETINGS = [
     ("split-k-tail", (10, 3), (13, 7, 0), (13, 8, 0), {"a": ones(2561, 64).T, "b": ones(2561, 64)}),
     ("zero-alpha", (8, 6), (13, 11, 0), (12, 9, 3), ROW | {"c": ones(3)}),
     ("vector-bias", (8, 0), (12, 8, 3), (12, 8, 4), ROW | {"bias": ones(3)}),
-    ("zero-c-scale", (9, 0), (12, 9, 1), (12, 8, 5), fp8(c=C, scales=ScaleSet(c=ONE))),
+    ("zero-c-scale", (9, 0), (13, 1, 0), (13, 1, 1), fp8(c=C, scales=ScaleSet(c=ONE))),
+    ("fp8-adds-c", (9, 0), (12, 6, 4), (12, 9, 3), fp8(c=C)),
     ("wrong-amax", (9, 0), (12, 6, 3), (12, 6, 4), fp8(**AMAX)),
     ("wrong-amax", (9, 0), (12, 6, 3), (12, 6, 4), fp8(**AMAX, batch_invariant=True)),
     ("ignored-d-scale", (9, 0), (12, 9, 1), (13, 0, 0), fp8(scales=ScaleSet(d=np.ones(1, F32)))),
@@ -300,3 +301,11 @@ def test_sparse_fp8_on_ada(release, works):
 def test_features_come_with_a_minor_version(release, feature, present):
     with lt.library._substituted(lambda name: None, release, "<a release>"):
         assert lt.library.has(feature) is present
+
+
+@pytest.mark.parametrize("beta", [1, -2])
+@pytest.mark.parametrize(("m", "n", "k", "dtype"), [(32, 4, 16, F32), (766, 968, 1072, BF16)])
+def test_fp8_adds_c_without_any_other_term(gpu, random, beta, m, n, k, dtype):
+    a, b, c = draw(random, (m, k), E4M3), draw(random, (n, k), E4M3).T, draw(random, (m, n), dtype)
+    result = ltbind.matmul(gpu.put(a), gpu.put(b), c=gpu.put(c), beta=beta, out_dtype=dtype)
+    assert_close(gpu.get(result), product(a, b, c=c, beta=beta), E4M3)

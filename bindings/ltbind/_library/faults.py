@@ -182,6 +182,15 @@ ZERO_C_SCALE = _row(
     on=_HOPPER,
     number="CUB-9627",
 )
+FP8_ADDS_C = _row(
+    "fp8-adds-c",
+    Effect.WRONG,
+    "Some FP8 kernels of algorithm 66 give garbage or crash when they read C",
+    "A kernel that applies the epilogue",
+    (_ALGORITHM_66, (12, 9, 3)),
+    on=_HOPPER,
+    seen=True,
+)
 WRONG_AMAX = _row(
     "wrong-amax",
     Effect.WRONG,
@@ -211,7 +220,7 @@ EARLY_ROUNDING = _row(
     "early-rounding",
     Effect.WRONG,
     "Kernels for unaligned 16-bit matrices round before GELU, between C and the bias, and before "
-    "the bias if k is split",
+    "the bias if k is split. With a split k, GELU's aux can be rounded early too",
     "A kernel that applies the epilogue, or no split-K",
     seen=True,
 )

@@ -51,7 +51,10 @@ def linear(
 
 def _may_fuse(x: Tensor, format: str) -> bool:
     """Whether to let the compiler quantise x, as a part of the kernel that makes it."""
-    compiles = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    exports = (
+        torch.compiler._is_exporting_flag
+    )  # torch 2.11's compiler takes is_exporting() as true
+    compiles = torch.compiler.is_dynamo_compiling() and not exports
     if not (compiles and x.is_cuda and x.ndim > 1 and FORMATS[format].input_mode == "vector"):
         return False
     is_known = torch.fx.experimental.symbolic_shapes.statically_known_true

@@ -254,6 +254,7 @@ FAULTS: dict[str, Case] = {
     "mps-clusters": Product("float16", 16, 2048, 1000),
     "large-clusters": Product("bfloat16", 64, 128, 4096, c=True),
     "tensor-memory": Product("bfloat16", 512, 512, 512),
+    "fp8-adds-c": Product("e4m3", 766, 968, 1072, c=True),
     "zero-c-scale": Product("e4m3", c=True, scales={"c": 0}),
     "wrong-amax": Product("e4m3", 256, 256, 256, out_dtype="e4m3", scales={"amax": 0, "d": 2}),
     "split-k-amax": Product("e4m3", 16, 16, 16384, out_dtype="e4m3", scales={"amax": 0, "d": 0.5}),

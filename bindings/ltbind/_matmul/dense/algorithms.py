@@ -249,7 +249,7 @@ def _alignments(p: Problem) -> dict[str, int]:
 def _against_splitting(p: Problem) -> Iterator[Fault]:
     tidy = min(_alignments(p).values()) == 16 and not (p.n % 8 or p.k % 8)
     tidy = tidy and all(alignment == 16 for _, alignment in p.pointers)
-    if p.bias and p.d.dtype.size == 2 and not tidy:
+    if p.bias and p.d.dtype.size == 2 and (p.has("aux") or not tidy):
         yield faults.EARLY_ROUNDING
     if p.has("amax"):
         yield faults.SPLIT_K_AMAX

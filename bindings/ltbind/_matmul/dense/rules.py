@@ -186,6 +186,12 @@ FINISH = (
         "Install 12.3.4 or later",
         faults.GELU_IN_PLACE,
     ),
+    Rule(
+        lambda p, _: p.dtype in FP8 and p.c,
+        "cuBLASLt {release} can get c wrong on FP8 operands",
+        "Install 12.9.3 or later",
+        faults.FP8_ADDS_C,
+    ),
     _C_OF_LONG_VECTOR,
     Rule(
         lambda p, _: p.epilogue.amax and p.options.batch_invariant,

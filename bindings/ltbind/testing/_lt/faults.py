@@ -9,7 +9,7 @@ from ltbind.testing._lt.descriptors import Layout
 from ltbind.testing._lt.matrices import COL, stride_alignment
 from ltbind.testing._lt.problem import Problem
 from ltbind.testing._memory import Array, MemoryFault, view
-from ltbind.testing._numbers import BF16, F16, F32, STORAGE
+from ltbind.testing._numbers import BF16, E4M3, E5M2, F16, F32, STORAGE
 from ltbind.testing._setting import HOPPER
 
 
@@ -70,6 +70,9 @@ def rounds_early(p: Problem) -> bool:
 def check_survives(p: Problem, reads_c: bool) -> None:
     if any(x.ld * STORAGE[x.dtype].itemsize >= 2**31 for x in p.layouts):
         raise MemoryFault("the kernels fault on a leading dimension of 2^31 bytes or more")
+    is_fp8 = p.a.dtype in (E4M3, E5M2) and p.setting.capability == HOPPER
+    if is_fp8 and reads_c and (12, 6, 3) <= p.setting.cublaslt < (12, 9, 3):
+        raise MemoryFault("some FP8 kernels of this release fault when they read C")
     batched_tf32 = p.d.batch > 1 and p.a.dtype == F32 and p.desc.compute == problem.FAST_TF32
     if batched_tf32 and reads_c and stride_alignment(p.d) < 16 <= stride_alignment(p.c):
         raise MemoryFault("batched TF32 kernels fault when D is less aligned than C")
