@@ -3,8 +3,7 @@
     python examples/language_model/generate.py [--model NAME_OR_FOLDER] [--tokens 8192]
 
 Needs ltbind[transformers]. Both texts are in the public domain: the start of Isaac Newton's Opticks
-(1730), and the Constitution of the United States. The model half knows the second by heart, and
-rounding costs it more there.
+(1730), and the Constitution of the United States.
 """
 
 import argparse

@@ -4,7 +4,6 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch._inductor.utils import run_and_get_code
 
 from ltbind.torch import convert
 from models import tiny
@@ -126,16 +125,3 @@ def test_graphs_follow_the_input_and_the_weight(format, rows):
             model.load_state_dict(network("cuda", format).state_dict())
             graph.replay()
             assert torch.equal(y, model(x)) and torch.equal(fast(x), y)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("format", ["fp8", "int8"])
-@torch.no_grad()
-def test_the_compiler_quantises_many_rows_itself(format):
-    model, x = network("cuda", format), inputs("cuda", 2, 100)
-    x[0, 0] = 0
-    result, (code,) = run_and_get_code(torch.compile(model, fullgraph=True), x)
-    assert "tl_math.abs" in code
-    assert error(result, model(x)) < 0.01
-    for strict in (False, True):
-        assert "vector_norm" not in str(torch.export.export(model, (x,), strict=strict).graph)

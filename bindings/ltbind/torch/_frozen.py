@@ -10,7 +10,6 @@ from ltbind.torch import _operators
 from ltbind.torch._formats import FORMATS
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_FUSED_ROWS = 128  # with fewer, ltbind's own quantiser overlaps with the product
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
@@ -42,24 +41,8 @@ def linear(
         bias = bias.to(dtype)
     wanted = learns and (x.requires_grad or (bias is not None and bias.requires_grad))
     if _operators.is_watched(x):
-        if input_scale is None and not wanted and _may_fuse(x, format):
-            values, scales = FORMATS[format].quantized(x.flatten(0, -2))
-            x, input_scale = values.view(torch.int8).view(x.shape), scales.view(x.shape[:-1])
         return _operator(x, weight.view(torch.int8), bias, scale, input_scale, format, dtype)
     return (_with_gradients if wanted else _run)(x, weight, bias, scale, input_scale, format, dtype)
-
-
-def _may_fuse(x: Tensor, format: str) -> bool:
-    """Whether to let the compiler quantise x, as a part of the kernel that makes it."""
-    exports = (
-        torch.compiler._is_exporting_flag
-    )  # torch 2.11's compiler takes is_exporting() as true
-    compiles = torch.compiler.is_dynamo_compiling() and not exports
-    if not (compiles and x.is_cuda and x.ndim > 1 and FORMATS[format].input_mode == "vector"):
-        return False
-    is_known = torch.fx.experimental.symbolic_shapes.statically_known_true
-    has_fp8 = torch.cuda.get_device_capability(x.device) >= (8, 9)
-    return bool(has_fp8 and is_known(x.numel() >= _FUSED_ROWS * x.shape[-1]))
 
 
 def half_for(dtype: torch.dtype) -> torch.dtype:
@@ -90,10 +73,6 @@ def _run(
     dtype: torch.dtype,
 ) -> Tensor:
     _, narrow, weight_mode, input_mode = FORMATS[format]
-    if x.dtype is torch.int8:  # the compiler has quantised it
-        x = x.view(narrow)
-    elif input_scale is not None:
-        input_mode = input_mode and "tensor"
     return ltbind.linear(
         x,
         weight if weight.dtype is narrow else weight.view(narrow),
@@ -101,7 +80,7 @@ def _run(
         weight_scale=scale,
         weight_mode=weight_mode,
         input_dtype=narrow if input_mode else half_for(dtype),
-        input_mode=input_mode or "tensor",
+        input_mode=input_mode if input_mode and input_scale is None else "tensor",
         input_scale=input_scale,
         out_dtype=dtype,
     )
