@@ -15,7 +15,7 @@ _SPEED = "ltbind's speed relative to the peer: larger is faster"
 def summary(run: Run, targets: bool) -> str:
     """The setting, the grids and the other ratios. With `targets`, each one's must and aim too."""
     parts = [
-        f"## {run.setting['Machine'].partition(',')[0]}",
+        "## " + ",".join(run.setting["Machine"].split(",")[:2]),
         "; ".join(f"{name}: {value}" for name, value in run.setting.items()) + ".",
         *(f"**Section {name} is incomplete:** {error}" for name, error in run.failures.items()),
         *(f"### {name}\n\n{_grid(grid, targets)}" for name, grid in _grids(run).items()),

@@ -144,3 +144,15 @@ def test_a_users_suite_needs_no_nvidia_library_and_no_ml_dtypes(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:hypothesispytest"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "1 passed" in done.stdout, done.stdout
+
+
+@pytest.mark.parametrize("release", ["11.11", "12.6.4"])
+def test_the_machine_s_nvrtc_is_no_problem_of_an_emulation(release):
+    with ltbind.testing.emulate(cublaslt=release):
+        assert [x for x in ltbind.probe()["problems"] if "NVRTC" in x["what"]] == []
+
+
+def test_a_gpu_too_old_for_the_release_is_told_the_cure():
+    x = np.ones((8, 8), "f2")
+    with ltbind.testing.emulate(capability=(7, 0)), pytest.raises(ltbind.Error, match="extra cu12"):
+        ltbind.matmul(x, x)

@@ -210,6 +210,12 @@ def test_two_outputs_cannot_be_one_array(each_kind):
         ltbind.matmul(x, x, bias_grad=db, b_sums=db)
 
 
+def test_strided_outputs_cannot_share_an_element(each_kind):
+    x, both = each_kind.put(np.ones((8, 8), F32)), each_kind.poisoned((8, 16), F32)
+    with pytest.raises(ValueError, match="share memory, but both are written"):
+        ltbind.matmul(x, x, activation="gelu", aux=both[:, :8], out=both[:, 7:15])
+
+
 def test_outputs_may_be_interleaved_but_not_overlap(gpu, random):
     x, both = draw(random, (8, 8), F32), gpu.poisoned((8, 16), F32)
     a = gpu.put(x)

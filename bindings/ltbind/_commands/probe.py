@@ -46,6 +46,9 @@ def probe() -> Report:
     devices, failure = gpus.find() if located[cuda]["found"] else ([], None)
     tried = {library: report["tried"] for library, report in located.items()}
     present = [library for library, report in located.items() if report["found"]]
+    if cublaslt in present and cublaslt._epoch.opened.covers:  # an emulation compiles nothing
+        del tried[nvrtc]
+        present = [library for library in present if library is not nvrtc]
     return {
         "version": __version__,
         "libraries": {name: _with_contents(x, located[x]) for name, x in LIBRARIES.items()},

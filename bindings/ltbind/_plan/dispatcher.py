@@ -5,11 +5,14 @@ from contextlib import contextmanager
 from functools import lru_cache, reduce
 from itertools import combinations
 from operator import or_
+from types import SimpleNamespace
 from typing import Any, cast
+
+import numpy as np
 
 from ltbind._arrays import kind_of
 from ltbind._arrays.foreign import RESIDENTS, Foreign, Resident
-from ltbind._arrays.kind import Matcher, Roles
+from ltbind._arrays.kind import Kind, Matcher, Roles
 from ltbind._arrays.views import FULL_ALIGNMENT
 from ltbind._device import driver, streams
 from ltbind._library.errors import UnsupportedError
@@ -112,7 +115,7 @@ class Dispatcher:
         names = self.operation.names
         kind = kind_of(names, arrays)
         for i, j in combinations(self.roles.written, 2):
-            if arrays[i] is arrays[j]:  # the copies of NumPy arrays would not show it
+            if _share_memory(kind, (names[i], names[j]), (arrays[i], arrays[j])):
                 raise ValueError(f"{names[i]} and {names[j]} share memory, but both are written")
         handle = None if stream is None else streams.parse(stream)
         if isinstance(kind, Foreign):
@@ -206,6 +209,21 @@ def dispatcher_for(operation: Operation) -> Dispatcher:
     """Equal operations share one dispatcher, and so their programs, for as long as any is kept."""
     dispatcher: Dispatcher = caches.dispatchers.setdefault(operation, Dispatcher(operation))
     return dispatcher
+
+
+def _share_memory(kind: Kind | Foreign, names: Sequence[str], pair: Sequence[Any]) -> bool:
+    """NumPy tells exactly from addresses and strides, and reads no element."""
+
+    def stand_in(own: Kind, name: str, array: Any) -> Any:
+        dtype, shape, strides, *_ = own.describe(name, array)
+        fields = {"data": (own.address(array) + _LOW_ADDRESS, True), "typestr": f"V{dtype.size}"}
+        sizes = {"shape": shape, "strides": tuple(dtype.size * stride for stride in strides)}
+        return np.asarray(SimpleNamespace(__array_interface__=fields | sizes | {"version": 3}))
+
+    if isinstance(kind, Kind):
+        pair = [stand_in(kind, *both) for both in zip(names, pair, strict=True)]
+    on_host = all(isinstance(array, np.ndarray) for array in pair)
+    return bool(np.shares_memory(*pair)) if on_host else pair[0] is pair[1]
 
 
 def _load(kind: Foreign, roles: Roles, arrays: Sequence[Any], stream: int) -> list[Resident]:

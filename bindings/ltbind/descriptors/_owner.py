@@ -116,12 +116,16 @@ class Owning(Generic[H]):
     def _get(self, key: int) -> Any:
         handle = self._checked()
         try:
-            return handle._attributes.get(handle, key, *handle._context())
+            value = handle._attributes.get(handle, key, *handle._context())
         except StatusError as error:
             if getattr(error.status, "name", "") not in ("INVALID_VALUE", "NOT_SUPPORTED"):
                 raise
             _dropped.error = _Unreadable(error.function, error.status, error.reason)
             raise _dropped.error from None
+        if not handle._calls.library._covers(name := handle._attributes.table[key][0]):
+            _dropped.error = AttributeError(f"{name} is not emulated")  # as `has` says
+            raise _dropped.error
+        return value
 
     def _set(self, key: int, value: object) -> None:
         handle = self._checked()

@@ -57,6 +57,6 @@ def _release(library: Library, text: object) -> Version:
     if not (match := re.fullmatch(r"(\d\d?)\.(\d\d?)(?:\.(\d\d?))?", text)):
         raise ValueError(wanted)
     major, minor, patch = map(int, match.groups("0"))
-    if (major, minor, patch) < oldest or (major, minor) > newest[:2]:
+    if (major, minor, patch if match[3] else 99) < oldest or (major, minor) > newest[:2]:
         raise ValueError(wanted)
-    return major, minor, patch
+    return max((major, minor, patch), oldest)

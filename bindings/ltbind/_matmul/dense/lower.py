@@ -46,6 +46,10 @@ def lower(builder: Builder, product: Product) -> None:
             refusal = error
             if error.fault:
                 why = error.fault.cited("cuBLASLt has no sound algorithm with this epilogue")
+    if platform.version >= (13,) and platform.capability < (7, 5):
+        raise UnsupportedError(
+            f"cuBLASLt 13 has no kernels for the {builder.device.name}. Install the extra cu12."
+        ) from refusal
     if refusal.fault:
         raise refusal.fault.refusal(f"It has no other algorithm for {refusal}") from refusal
     raise UnsupportedError(

@@ -1,4 +1,4 @@
-"""The rules of the training epilogues' arrays: their shapes, dtypes and overlap."""
+"""The rules of the training epilogues' arrays: their shapes and dtypes."""
 
 from ltbind._arrays.dtypes import F32, FLOATS, U8, DType, listed
 from ltbind._arrays.views import Shape, View, round_up
@@ -65,8 +65,4 @@ def _array(
         raise ValueError(f"{name} has shape {view.shape}, {needs}")
     if name not in written(activation):
         return view
-    for other, same in builder.overlaps.get(name, {}).items():
-        certain = same or (view.is_dense() and builder.views[other].is_dense())
-        if certain and other in ("out", *written(activation)):
-            raise ValueError(f"{name} and {other} share memory, but both are written")
     return planning.output(builder, view.dtype, shape, name=name)

@@ -43,7 +43,8 @@ def add_result(
         )
         if why := add_fused(builder, p, aux) if dense else "for dense operands":
             why = f"cuBLASLt's own epilogue is {why}"
-            builder.extra(f"use a kernel for {activation!r} with aux", why, "Drop aux")
+            cure = "Apply the slope yourself" if activation in GRADIENTS else "Drop aux"
+            builder.extra(f"use a kernel for {activation!r} with aux", why, cure)
             source = aux if activation == "gelu" else d
             if source is aux:
                 builder.overlaps.pop("out", None)  # where out is c, this product is not in place
