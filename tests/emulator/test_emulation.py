@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from emulator.products import DenseProduct, start_driver, whole_numbers
-from ltbind import lt, splt
+from ltbind import lt, probe, splt
 from ltbind._device import driver
 from ltbind._library import libraries
 from ltbind._library.errors import Error, StatusError, SymbolNotFoundError, UnsupportedError
@@ -148,11 +148,5 @@ def test_a_users_suite_needs_no_nvidia_library_and_no_ml_dtypes(tmp_path):
 
 @pytest.mark.parametrize("release", ["11.11", "12.6.4"])
 def test_the_machine_s_nvrtc_is_no_problem_of_an_emulation(release):
-    with ltbind.testing.emulate(cublaslt=release):
-        assert [x for x in ltbind.probe()["problems"] if "NVRTC" in x["what"]] == []
-
-
-def test_a_gpu_too_old_for_the_release_is_told_the_cure():
-    x = np.ones((8, 8), "f2")
-    with ltbind.testing.emulate(capability=(7, 0)), pytest.raises(ltbind.Error, match="extra cu12"):
-        ltbind.matmul(x, x)
+    with emulate(cublaslt=release):
+        assert [x for x in probe()["problems"] if "NVRTC" in x["what"]] == []

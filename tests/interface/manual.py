@@ -10,7 +10,8 @@ _HEAD = """\
 # API reference
 
 Everything here is public, and later releases only add to it. A name that starts with `_` is
-private. The [guide](guide.md) explains the options, and `ltbind.torch` has\n[a page of its own](torch.md).
+private. The [guide](guide.md) explains the options, and `ltbind.torch` has
+[a page of its own](torch.md).
 
 This page is written from the code by `uv run python tests/update_interface.py`.
 """

@@ -46,7 +46,7 @@ def probe() -> Report:
     devices, failure = gpus.find() if located[cuda]["found"] else ([], None)
     tried = {library: report["tried"] for library, report in located.items()}
     present = [library for library, report in located.items() if report["found"]]
-    if cublaslt in present and cublaslt._epoch.opened.covers:  # an emulation compiles nothing
+    if cublaslt._epoch.covers:  # an emulation compiles nothing
         del tried[nvrtc]
         present = [library for library in present if library is not nvrtc]
     return {

@@ -22,11 +22,12 @@ class _Opened(NamedTuple):
     path: str
     via: str
     tried: tuple[str, ...] = ()
-    covers: Callable[[str], bool] | None = None  # of a substitution that lacks part of its release
 
 
 class _Side:
     """Who answers a library's calls: the real library, or one substitution."""
+
+    covers: Callable[[str], bool] | None = None  # of a substitution that lacks part of its release
 
     def __init__(self, open_: Callable[[], _Opened]) -> None:
         self._opened: Once[None, _Opened] = Once(lambda _: open_())
@@ -56,7 +57,7 @@ class Raw:
         return function
 
     def __dir__(self) -> list[str]:
-        return list(self._library._facts.EXPORTS)
+        return list(filter(self._library._covers, self._library._facts.EXPORTS))
 
 
 class Library:
@@ -119,7 +120,7 @@ class Library:
         )
 
     def _covers(self, c_name: str) -> bool:
-        covers = self._epoch.opened.covers
+        covers = self._epoch.covers
         return covers is None or covers(c_name)
 
     @cached_property
@@ -205,7 +206,8 @@ class Library:
         covers: Callable[[str], bool] | None = None,
     ) -> Iterator[None]:
         """Answer this library's calls with `resolve(name)`, where None means not exported."""
-        side = _Side(lambda: _Opened(resolve, version, path, "substitution", covers=covers))
+        side = _Side(lambda: _Opened(resolve, version, path, "substitution"))
+        side.covers = covers
         self._switch(lambda: self._sides.append(side))
         try:
             yield
