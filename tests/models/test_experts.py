@@ -14,7 +14,7 @@ import transformers
 import ltbind.torch
 from ltbind.torch import convert, restore
 from ltbind.torch._formats import FORMATS
-from models import tiny
+from models import checkpoints, tiny
 from models.tiny import error
 
 SIZES = {"vocab_size": 96, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
@@ -23,6 +23,7 @@ CONFIGS = {
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 12, "moe_intermediate_size": 128},
     "gpt_oss": {"num_local_experts": 4, "head_dim": 32},  # transposed, and with biases
+    "granitemoe": {"num_local_experts": 4},
 }
 
 
@@ -35,7 +36,7 @@ def mixture(kind, device, dtype=torch.bfloat16):
 
 
 def experts_of(model):
-    return model.model.layers[0].mlp.experts
+    return next(module for name, module in model.named_modules() if name.endswith(".experts"))
 
 
 def routed(device, tokens, dtype=torch.bfloat16):
@@ -164,4 +165,109 @@ def test_a_missing_expert_is_named(tmp_path, missing, text):
     kept = {key: x for key, x in tensors.items() if missing not in key}
     safetensors.torch.save_file(kept, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=text):
+        ltbind.torch.from_pretrained(tmp_path, "cpu")
+
+
+def vision_mixture(device, inner=256):
+    """Its experts are published as [experts, in, out], and transformers turns them."""
+    rope = {"rope_type": "default", "mrope_section": [8, 4, 4]}
+    text = {**SIZES, "num_experts": 4, "moe_intermediate_size": inner, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    vision |= {"out_hidden_size": 128, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    return transformers.Qwen3VLMoeForConditionalGeneration(config).to(device, torch.bfloat16)
+
+
+def write_stacks(model, folder, stored, turn=False, **settings):
+    """Each projection's experts as one tensor. `turn` stores it against the model's layout."""
+    experts, form = experts_of(model), FORMATS[stored]
+    for weight in (experts.gate_up_proj, experts.down_proj):  # so that no two scales are alike
+        for axis, size in enumerate(weight.shape):
+            weight.data.movedim(axis, -1).mul_(torch.linspace(0.4, 1.6, size).to(weight))
+    granite = model.config.model_type == "granitemoe"  # it has older names in its files
+    model.save_pretrained(folder, save_original_format=granite)
+    changes = {}
+    for key, weight in checkpoints.stored(folder).items():
+        if weight.ndim == 3:
+            values, scale = form.quantized(weight.mT if experts.is_transposed else weight)
+            if turn != experts.is_transposed:
+                values, scale = values.mT, scale.mT if scale.ndim == 3 else scale
+            suffix = "_scale_inv" if settings["quant_method"] == "fp8" else "_scale"
+            changes |= {key: values.contiguous(), key + suffix: scale.contiguous()}
+            if settings.get("activation_scheme") == "static":
+                changes[f"{key}_activation_scale"] = torch.ones(len(weight))
+    checkpoints.edit_tensors(folder, changes)
+    checkpoints.edit_json(folder / "config.json", lambda c: c.update(quantization_config=settings))
+
+
+def by_output(type):
+    weights, inputs = {"strategy": "channel"}, {"strategy": "token", "dynamic": True}
+    group = {"weights": weights | {"type": type}, "input_activations": inputs | {"type": type}}
+    groups = {"group_0": {"targets": ["Linear"], **group}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+@pytest.mark.parametrize("kind", ["granitemoe", "gpt_oss", "mixtral", "vision", "vision, turned"])
+@pytest.mark.parametrize(
+    ("stored", "settings"),
+    [
+        ("fp8", by_output("float")),
+        ("int8", by_output("int")),
+        ("fp8-block", BLOCKS),
+        ("fp8-tensor", {"quant_method": "fp8"}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the input of an expert")
+def test_experts_that_are_stored_stacked_load_unchanged(device, tmp_path, kind, stored, settings):
+    original = vision_mixture(device) if "vision" in kind else mixture(kind, device)
+    write_stacks(original, tmp_path, stored, "turned" in kind, **settings)
+    ours, given = experts_of(ltbind.torch.from_pretrained(tmp_path, device)), routed(device, 7)
+    assert ours.format == stored.removesuffix("-tensor") and ours.down_proj.is_contiguous()
+    assert error(ours(*given), experts_of(original)(*given)) < 0.1
+    expected = restore(convert(experts_of(original).cpu(), stored)).state_dict()
+    torch.testing.assert_close(restore(ours).cpu().state_dict(), expected, rtol=0, atol=0)
+
+
+def test_a_stack_from_transformers_own_quantiser_loads(tmp_path):
+    original = mixture("granitemoe", "cpu")
+    checkpoints.write_fp8(original, tmp_path, ("_proj.weight", "put_linear.weight"))
+    model = ltbind.torch.from_pretrained(tmp_path, "cpu")
+    assert experts_of(model).format == "fp8-block"
+    for name, weight in experts_of(restore(model)).named_parameters():
+        assert 0 < error(weight, getattr(experts_of(original), name)) < 0.04
+
+
+def test_calibrated_scales_of_a_stack_are_left_with_a_warning(tmp_path):
+    settings = {"quant_method": "fp8", "activation_scheme": "static"}
+    write_stacks(mixture("mixtral", "cpu"), tmp_path, "fp8-tensor", **settings)
+    with pytest.warns(UserWarning, match="finer scales") as warned:
+        assert experts_of(ltbind.torch.from_pretrained(tmp_path, "cpu")).format == "fp8"
+    assert warned[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("suffix", "tensor", "text"),
+    [
+        ("_scale_inv", None, r"lacks \S+down_proj_scale or \S+down_proj_scale_inv"),
+        ("_scale_inv", torch.ones(4, 2, 1), r"\[4, 2, 1\], but .* \[4, 1, 2\]"),
+        ("_scale_inv", torch.ones(1, 2), r"\[1, 2\], but .* \[4, 1, 2\]"),
+        ("_scale_inv", -torch.ones(4, 1, 2), "holds -1.0"),
+        ("_zero_point", torch.ones(4, 1, 2), "no zero points"),
+        ("", torch.ones(3, 128, 256).to(torch.float8_e4m3fn), r"calls for .* \[4, 128, 256\]"),
+        ("", torch.ones(4, 128, 256), "not its down_proj"),
+    ],
+)
+def test_a_damaged_stack_is_named(tmp_path, suffix, tensor, text):
+    write_stacks(mixture("mixtral", "cpu"), tmp_path, "fp8-block", **BLOCKS)
+    checkpoints.edit_tensors(tmp_path, {f"model.layers.0.mlp.experts.down_proj{suffix}": tensor})
+    with pytest.raises(ValueError, match=text):
+        ltbind.torch.from_pretrained(tmp_path, "cpu")
+
+
+def test_the_layout_of_a_square_stack_is_not_guessed(tmp_path):
+    write_stacks(vision_mixture("cpu", inner=128), tmp_path, "fp8-block", turn=True, **BLOCKS)
+    with pytest.raises(ValueError, match="down_proj is square"):
         ltbind.torch.from_pretrained(tmp_path, "cpu")

@@ -1,18 +1,29 @@
-"""Stacked experts, from and to a checkpoint, which has a linear layer for each expert."""
+"""Stacked experts, from and to a checkpoint, which has one stack or a linear layer for each."""
 
 import re
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import conversion_mapping
+from transformers.core_model_loading import Transpose
 
 from ltbind.torch._checkpoints.layers import take_state
-from ltbind.torch._checkpoints.schemes import Settings
+from ltbind.torch._checkpoints.schemes import Scheme, Settings
 from ltbind.torch._formats import BLOCK
 
 # For each part of a stacked parameter, such as the gate, each expert's name in the checkpoint.
 Parts = list[list[str]]
+# For each expert, the states of its parts.
+States = list[list[dict[str, Any]]]
+
+
+class Stack(NamedTuple):
+    """A tensor of the checkpoint that holds all experts."""
+
+    name: str
+    shape: tuple[int, ...]
+    turned: bool  # it is [experts, in, out]
 
 
 def only_stacks(converter: Any) -> bool:
@@ -21,36 +32,64 @@ def only_stacks(converter: Any) -> bool:
     return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
-def take_parameter(
+def as_stack(module: Any, parameter: str, stored: str, tensor: Any, converter: Any) -> Stack:
+    """`converter` is how transformers would make the parameter of the tensor, or None."""
+    count, height, width = getattr(module, parameter).shape
+    name = stored.removesuffix(".weight")
+    as_it_is = Stack(name, (count, height, width), module.is_transposed)
+    if converter is None:
+        return as_it_is
+    step, *others = converter.operations
+    if others or not isinstance(step, Transpose) or {step.dim0, step.dim1} != {1, 2}:
+        raise ValueError(f"{stored} is quantised, but transformers would split, join or reorder it")
+    if step.check_dims and height == width:  # this model's checkpoints come in both layouts
+        raise ValueError(f"{stored} is square, so its shape does not tell if it is transposed")
+    if step.check_dims and tuple(tensor.get_shape()) == as_it_is.shape:
+        return as_it_is
+    return Stack(name, (count, width, height), not module.is_transposed)
+
+
+def take_stack(
+    tensors: dict[str, Any], key: str, stack: Stack, settings: Settings
+) -> tuple[str, States]:
+    scheme, format = _scheme_and_format(key, {settings.scheme_of(stack.name, key)})
+    state = take_state(tensors, stack.name, scheme, stack.shape, format, stack.turned)
+    return format, [[{role: state[role][i] for role in state}] for i in range(stack.shape[0])]
+
+
+def take_parts(
     tensors: dict[str, Any], key: str, shape: tuple[int, ...], parts: Parts, settings: Settings
-) -> tuple[str, list[list[dict[str, Any]]]]:
-    """The format, and for each expert the states of its parts."""
+) -> tuple[str, States]:
     count, n, k = shape
     for names in parts:
         if [re.findall(r"\.(\d+)\.", name)[-1] for name in names] != [*map(str, range(count))]:
             raise ValueError(f"the checkpoint does not have all {count} experts of {key} in 8 bits")
     schemes = {settings.scheme_of(name) for names in parts for name in names}
-    if len(schemes) > 1 or (scheme := schemes.pop()) is None:
-        raise ValueError(
-            f"the experts of {key} are in 8 bits, but not targeted alike by the config"
-        )
-    blocked = scheme.weights == "block"
-    if blocked and len(parts) > 1 and n // len(parts) % BLOCK:
+    scheme, format = _scheme_and_format(key, schemes)
+    if scheme.weights == "block" and len(parts) > 1 and n // len(parts) % BLOCK:
         raise ValueError(f"a block of scales would span the gate and the rest of {key}")
-    if scheme.inputs in ("static", "tensor"):
-        warnings.warn(
-            "the input of an expert gets finer scales, measured at each call", stacklevel=6
-        )
-    # A gate and its `up` each have their own scale, so one scale is repeated for each output.
-    inputs = scheme.inputs and ("group" if blocked else "token")
-    format = scheme._replace(weights="block" if blocked else "channel", inputs=inputs).format
     return format, [
         [take_state(tensors, name, scheme, (n // len(parts), k), format) for name in names]
         for names in zip(*parts, strict=True)
     ]
 
 
-def stacked(name: str, experts: list[list[dict[str, Any]]], device: Any) -> dict[str, Any]:
+def _scheme_and_format(key: str, schemes: set[Scheme | None]) -> tuple[Scheme, str]:
+    if len(schemes) > 1 or (scheme := schemes.pop()) is None:
+        raise ValueError(
+            f"the experts of {key} are in 8 bits, but not targeted alike by the config"
+        )
+    if scheme.inputs in ("static", "tensor"):
+        warnings.warn(
+            "the input of an expert gets finer scales, measured at each call", stacklevel=5
+        )
+    # A gate and its `up` each have their own scale, so one scale is repeated for each output.
+    blocked = scheme.weights == "block"
+    inputs = scheme.inputs and ("group" if blocked else "token")
+    return scheme, scheme._replace(weights="block" if blocked else "channel", inputs=inputs).format
+
+
+def stacked(name: str, experts: States, device: Any) -> dict[str, Any]:
     def joined(role: str) -> Any:
         whole = torch.cat([part[role] for parts in experts for part in parts])
         return whole.unflatten(0, (len(experts), -1)).to(device)

@@ -32,9 +32,12 @@ def load(source: str, device: Any) -> Any:
         _drop_cache_scales(model, tensors)
         linear, stacks = _quantised_weights(model, tensors, conversions)
         weights = _take_layers(model, tensors, linear, settings)
-        for key, parts in stacks.items():
-            shape = model.get_parameter(key).shape
-            weights[key] = experts.take_parameter(tensors, key, shape, parts, settings)
+        for key, found in stacks.items():
+            if isinstance(found, experts.Stack):
+                weights[key] = experts.take_stack(tensors, key, found, settings)
+            else:
+                shape = model.get_parameter(key).shape
+                weights[key] = experts.take_parts(tensors, key, shape, found, settings)
         formats = _formats_of_modules(model, weights)
         _load_rest(model, tensors, conversions, device, {*weights})
         for format in {*formats.values()}:
@@ -122,9 +125,10 @@ def _convert_only(model: Any, format: str, names: set[str]) -> None:
 
 def _quantised_weights(
     model: Any, tensors: dict[str, Any], conversions: list[Any]
-) -> tuple[dict[str, str], dict[str, experts.Parts]]:
+) -> tuple[dict[str, str], dict[str, experts.Parts | experts.Stack]]:
     """The checkpoint's names of the model's 8-bit linear layers, and of its stacked parameters."""
-    linear, stacks = dict[str, str](), dict[str, experts.Parts]()
+    linear, apart = dict[str, str](), dict[str, experts.Parts]()
+    whole = dict[str, experts.Stack]()
     state = model.state_dict()
     renamings = [c for c in conversions if isinstance(c, core_model_loading.WeightRenaming)]
     converters = [c for c in conversions if isinstance(c, core_model_loading.WeightConverter)]
@@ -144,13 +148,14 @@ def _quantised_weights(
         if parameter in _experts.weight_names(module):
             source = next((c for c in converters if converter in c.source_patterns), None)
             if source and experts.only_stacks(source) and not module.is_transposed:
-                parts = stacks.setdefault(key, [[] for _ in source.source_patterns])
+                parts = apart.setdefault(key, [[] for _ in source.source_patterns])
                 parts[source.source_patterns.index(converter)].append(
                     stored.removesuffix(".weight")
                 )
-                continue
-            reason = "ltbind loads experts only from a linear layer for each"
-        elif converter:
+            else:
+                whole[key] = experts.as_stack(module, parameter, stored, tensors[stored], source)
+            continue
+        if converter:
             reason = f"transformers would split, join or reorder it to make {key}"
         elif type(module) is not torch.nn.Linear or parameter != "weight":
             reason = (
@@ -162,7 +167,7 @@ def _quantised_weights(
             linear[name] = stored.removesuffix(".weight")
             continue
         raise ValueError(f"{stored} is quantised, but {reason}")
-    return linear, stacks
+    return linear, apart | whole
 
 
 def _load_rest(
