@@ -62,6 +62,15 @@ def edit_tensors(folder, changes):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+def scheme(kind, weights, inputs=None, dynamic=True):
+    group = {"targets": ["Linear"], "weights": {"type": kind, "strategy": weights}}
+    if weights == "block":
+        group["weights"]["block_structure"] = [128, 128]
+    if inputs:
+        group["input_activations"] = {"type": kind, "strategy": inputs, "dynamic": dynamic}
+    return {"group_0": group}
+
+
 def write_compressed_tensors(model, folder, preset):
     """Quantise `model` in place with compressed-tensors, which also writes the files."""
     library = pytest.importorskip("compressed_tensors")

@@ -11,6 +11,7 @@ import ltbind.torch
 
 pytest.importorskip("transformers")
 from models import checkpoints
+from models.checkpoints import scheme
 
 DOWN = "model.layers.0.mlp.down_proj"
 FORMATS = [
@@ -44,15 +45,6 @@ def assert_is_rounded(model, original):
     for name in names:
         weights = (each.get_submodule(name).weight.detach().cpu() for each in (model, original))
         assert checkpoints.distance(*weights) < 0.03
-
-
-def scheme(kind, weights, inputs=None, dynamic=True):
-    group = {"targets": ["Linear"], "weights": {"type": kind, "strategy": weights}}
-    if weights == "block":
-        group["weights"]["block_structure"] = [128, 128]
-    if inputs:
-        group["input_activations"] = {"type": kind, "strategy": inputs, "dynamic": dynamic}
-    return {"group_0": group}
 
 
 @pytest.mark.parametrize(

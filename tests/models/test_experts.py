@@ -1,13 +1,11 @@
 """Mixtures of experts: converted, and loaded from checkpoints."""
 
 import copy
-import json
 import pickle
 import statistics
 
 import peft
 import pytest
-import safetensors.torch
 import torch
 import transformers
 
@@ -124,15 +122,14 @@ def test_an_adapter_on_converted_experts_is_refused():
 def write_checkpoint(model, folder, format, settings):
     """As "fp8" checkpoints have it: a linear layer for each expert."""
     model.save_pretrained(folder)
-    tensors, form = safetensors.torch.load_file(folder / "model.safetensors"), FORMATS[format]
+    tensors, form = checkpoints.stored(folder), FORMATS[format]
     for key in [key for key in tensors if ".experts." in key]:
         tensors[key], tensors[f"{key}_scale_inv"] = form.quantized(tensors[key])
         if settings.get("activation_scheme") == "static":
             tensors[key.replace(".weight", ".input_scale")] = torch.ones(())
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", **settings}
-    (folder / "config.json").write_text(json.dumps(config))
+    checkpoints.edit_tensors(folder, tensors)
+    settings = {"quant_method": "fp8", **settings}
+    checkpoints.edit_json(folder / "config.json", lambda c: c.update(quantization_config=settings))
     return tensors
 
 
@@ -162,8 +159,7 @@ def test_experts_load_into_stacks(device, tmp_path, kind, stored, settings, form
 def test_a_missing_expert_is_named(tmp_path, missing, text):
     settings = {"weight_block_size": [128, 128]}
     tensors = write_checkpoint(mixture("mixtral", "cpu"), tmp_path, "fp8-block", settings)
-    kept = {key: x for key, x in tensors.items() if missing not in key}
-    safetensors.torch.save_file(kept, tmp_path / "model.safetensors")
+    checkpoints.edit_tensors(tmp_path, {key: None for key in tensors if missing in key})
     with pytest.raises(ValueError, match=text):
         ltbind.torch.from_pretrained(tmp_path, "cpu")
 
@@ -200,10 +196,8 @@ def write_stacks(model, folder, stored, turn=False, **settings):
     checkpoints.edit_json(folder / "config.json", lambda c: c.update(quantization_config=settings))
 
 
-def by_output(type):
-    weights, inputs = {"strategy": "channel"}, {"strategy": "token", "dynamic": True}
-    group = {"weights": weights | {"type": type}, "input_activations": inputs | {"type": type}}
-    groups = {"group_0": {"targets": ["Linear"], **group}}
+def by_output(kind):
+    groups = checkpoints.scheme(kind, "channel", "token")
     return {"quant_method": "compressed-tensors", "config_groups": groups}
 
 

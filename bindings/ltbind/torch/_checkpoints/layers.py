@@ -29,7 +29,8 @@ def take_state(
             return [name + f"_{suffix}".removeprefix("_weight") for suffix in suffixes]
         return [f"{name}.{suffix}" for suffix in suffixes]
 
-    form, (key,) = FORMATS[format], keys("weight")
+    form = FORMATS[format]
+    key = name if is_parameter else f"{name}.weight"
     weight = tensors.pop(key)[...]
     if (weight.dtype, weight.shape) != (form.dtype, shape):
         raise ValueError(
