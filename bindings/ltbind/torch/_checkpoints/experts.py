@@ -17,6 +17,9 @@ Parts = list[list[str]]
 # For each expert, the states of its parts.
 States = list[list[dict[str, Any]]]
 
+# transformers saves the weights of experts under their former names, but not their scales.
+_LEFT_STACKED = {"_scale_inv": "weight_scale_inv", "_activation_scale": "activation_scale"}
+
 
 class Stack(NamedTuple):
     """A tensor of the checkpoint that holds all experts."""
@@ -50,28 +53,56 @@ def as_stack(module: Any, parameter: str, stored: str, tensor: Any, converter: A
 
 
 def take_stack(
-    tensors: dict[str, Any], key: str, stack: Stack, settings: Settings
+    model: Any, tensors: dict[str, Any], key: str, stack: Stack, settings: Settings
 ) -> tuple[str, States]:
-    scheme, format = _scheme_and_format(key, {settings.scheme_of(stack.name, key)})
+    schemes = {settings.scheme_of(stack.name, key, *_names_of(model, key))}
+    scheme, format = _scheme_and_format(key, schemes)
+    for suffix, role in _LEFT_STACKED.items():
+        own = f"{stack.name}.{role}"
+        if key + suffix in tensors and not (stack.name in tensors or own in tensors):
+            tensors[own] = tensors.pop(key + suffix)
     state = take_state(tensors, stack.name, scheme, stack.shape, format, stack.turned)
     return format, [[{role: state[role][i] for role in state}] for i in range(stack.shape[0])]
 
 
 def take_parts(
-    tensors: dict[str, Any], key: str, shape: tuple[int, ...], parts: Parts, settings: Settings
+    model: Any, tensors: dict[str, Any], key: str, parts: Parts, settings: Settings
 ) -> tuple[str, States]:
-    count, n, k = shape
+    count, n, k = model.get_parameter(key).shape
     for names in parts:
         if [re.findall(r"\.(\d+)\.", name)[-1] for name in names] != [*map(str, range(count))]:
             raise ValueError(f"the checkpoint does not have all {count} experts of {key} in 8 bits")
-    schemes = {settings.scheme_of(name) for names in parts for name in names}
+    of_stack = _names_of(model, key)
+    schemes = {settings.scheme_of(name, *of_stack) for names in parts for name in names}
     scheme, format = _scheme_and_format(key, schemes)
     if scheme.weights == "block" and len(parts) > 1 and n // len(parts) % BLOCK:
         raise ValueError(f"a block of scales would span the gate and the rest of {key}")
+    _share_out_scales(tensors, key, parts)
     return format, [
         [take_state(tensors, name, scheme, (n // len(parts), k), format) for name in names]
         for names in zip(*parts, strict=True)
     ]
+
+
+def _names_of(model: Any, key: str) -> tuple[str, ...]:
+    """What a config may call the module of this stack: by its name, or by its class."""
+    name = key.rpartition(".")[0]
+    return name, type(model.get_submodule(name)).__name__
+
+
+def _share_out_scales(tensors: dict[str, Any], key: str, parts: Parts) -> None:
+    """Give each expert its share of scales that were left stacked."""
+    stack = f"{parts[0][0].rsplit('.', 2)[0]}.{key.rpartition('.')[2]}"
+    for suffix, role in _LEFT_STACKED.items():
+        if stack + suffix not in tensors or f"{parts[0][0]}.{role}" in tensors:
+            continue
+        scales = tensors.pop(stack + suffix)[...]
+        if scales.shape[:1] != (len(parts[0]),):
+            raise ValueError(f"{stack}{suffix} is {list(scales.shape)}, not one for each expert")
+        for scale, names in zip(scales, zip(*parts, strict=True), strict=True):
+            shares = scale.tensor_split(len(names)) if scale.numel() > 1 else [scale] * len(names)
+            for name, share in zip(names, shares, strict=True):
+                tensors[f"{name}.{role}"] = share
 
 
 def _scheme_and_format(key: str, schemes: set[Scheme | None]) -> tuple[Scheme, str]:

@@ -36,6 +36,8 @@ def open_tensors(source: str, stack: ExitStack) -> dict[str, Any]:
             if key in tensors:
                 raise ValueError(f"{key} is in {name} and in another shard")
             tensors[key] = shard.get_slice(key)
+            if (kind := tensors[key].get_dtype()).startswith(("F4", "F6")):
+                raise ValueError(f"{key} is {kind}, and ltbind runs no type of under 8 bits")
     return tensors
 
 

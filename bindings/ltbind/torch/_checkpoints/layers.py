@@ -26,7 +26,8 @@ def take_state(
 
     def keys(*suffixes: str) -> list[str]:
         if is_parameter:
-            return [name + f"_{suffix}".removeprefix("_weight") for suffix in suffixes]
+            short = [suffix.removeprefix("weight_") for suffix in suffixes]
+            return [f"{name}_{suffix}" for suffix in dict.fromkeys((*short, *suffixes))]
         return [f"{name}.{suffix}" for suffix in suffixes]
 
     form = FORMATS[format]
@@ -60,9 +61,12 @@ def _scale_shapes(shape: tuple[int, ...], turned: bool) -> dict[str, list[list[i
     shapes: dict[str, list[list[int]]] = {
         "tensor": [[1, 1], [1], []] if stack else [[1], [], [1, 1]],
         "channel": [[1, width], [width]] if turned else [[height, 1], [height]],
-        "block": [[down, across], [down, 1, across, 1]],
+        # The longer form is modelopt's, which does not turn with the weight.
+        "block": [[down, across]] if turned else [[down, across], [down, 1, across, 1]],
     }
-    return {strategy: [stack + own for own in shapes[strategy]] for strategy in shapes}
+    shapes = {strategy: [stack + own for own in shapes[strategy]] for strategy in shapes}
+    shapes["tensor"].append([])  # modelopt has one for a whole stack
+    return shapes
 
 
 def _take_scale(
@@ -78,7 +82,7 @@ def _take_scale(
             f"{key} is {scale.dtype} {list(scale.shape)}, "
             f"but the config calls for floating point {shapes[0]}"
         )
-    scale = scale.float().reshape(shapes[0])
+    scale = (scale.reshape(shapes[0]) if scale.ndim else scale.expand(shapes[0])).float()
     # A weight's row of zeros may have the scale 0, but an input is divided by its scale.
     valid = scale.isfinite() & (scale > 0 if divides else scale >= 0)
     if not valid.all():

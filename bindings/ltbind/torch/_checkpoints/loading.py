@@ -12,6 +12,7 @@ from transformers import conversion_mapping, core_model_loading, modeling_utils
 
 from ltbind.torch import _experts, _selection
 from ltbind.torch._checkpoints import experts, files
+from ltbind.torch._checkpoints.finding import quantised_weights
 from ltbind.torch._checkpoints.layers import take_state
 from ltbind.torch._checkpoints.models import empty_model, some_of
 from ltbind.torch._checkpoints.schemes import Settings, read_settings
@@ -30,14 +31,11 @@ def load(source: str, device: Any) -> Any:
     with ExitStack() as stack:
         tensors = files.open_tensors(source, stack)
         _drop_cache_scales(model, tensors)
-        linear, stacks = _quantised_weights(model, tensors, conversions)
+        linear, stacks = quantised_weights(model, tensors, conversions)
         weights = _take_layers(model, tensors, linear, settings)
         for key, found in stacks.items():
-            if isinstance(found, experts.Stack):
-                weights[key] = experts.take_stack(tensors, key, found, settings)
-            else:
-                shape = model.get_parameter(key).shape
-                weights[key] = experts.take_parts(tensors, key, shape, found, settings)
+            take = experts.take_stack if isinstance(found, experts.Stack) else experts.take_parts
+            weights[key] = take(model, tensors, key, found, settings)
         formats = _formats_of_modules(model, weights)
         _load_rest(model, tensors, conversions, device, {*weights})
         for format in {*formats.values()}:
@@ -123,53 +121,6 @@ def _convert_only(model: Any, format: str, names: set[str]) -> None:
     convert(model, format, skip=lambda _, name: name not in names)
 
 
-def _quantised_weights(
-    model: Any, tensors: dict[str, Any], conversions: list[Any]
-) -> tuple[dict[str, str], dict[str, experts.Parts | experts.Stack]]:
-    """The checkpoint's names of the model's 8-bit linear layers, and of its stacked parameters."""
-    linear, apart = dict[str, str](), dict[str, experts.Parts]()
-    whole = dict[str, experts.Stack]()
-    state = model.state_dict()
-    renamings = [c for c in conversions if isinstance(c, core_model_loading.WeightRenaming)]
-    converters = [c for c in conversions if isinstance(c, core_model_loading.WeightConverter)]
-    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-    # Some renamings depend on the keys that they saw before.
-    for stored in sorted(tensors, key=core_model_loading.dot_natural_key):
-        key, converter = core_model_loading.rename_source_key(
-            stored, renamings, converters, model.base_model_prefix, state
-        )
-        if key not in state and stored in state:
-            key, converter = stored, None
-        is_narrow = tensors[stored].get_dtype().startswith(("F8", "F6", "F4", "I", "U"))
-        if not (is_narrow and key in state and state[key].is_floating_point()):
-            continue
-        name, _, parameter = key.rpartition(".")
-        module = model.get_submodule(name)
-        if parameter in _experts.weight_names(module):
-            source = next((c for c in converters if converter in c.source_patterns), None)
-            if source and experts.only_stacks(source) and not module.is_transposed:
-                parts = apart.setdefault(key, [[] for _ in source.source_patterns])
-                parts[source.source_patterns.index(converter)].append(
-                    stored.removesuffix(".weight")
-                )
-            else:
-                whole[key] = experts.as_stack(module, parameter, stored, tensors[stored], source)
-            continue
-        if converter:
-            reason = f"transformers would split, join or reorder it to make {key}"
-        elif type(module) is not torch.nn.Linear or parameter != "weight":
-            reason = (
-                f"it is the {parameter} of a {type(module).__name__}, not an nn.Linear's weight"
-            )
-        elif key in tied:
-            reason = "it is tied to another weight"
-        else:
-            linear[name] = stored.removesuffix(".weight")
-            continue
-        raise ValueError(f"{stored} is quantised, but {reason}")
-    return linear, apart | whole
-
-
 def _load_rest(
     model: Any, tensors: dict[str, Any], conversions: list[Any], device: Any, skipped: set[str]
 ) -> None:
@@ -184,7 +135,7 @@ def _load_rest(
     report, _ = core_model_loading.convert_and_load_state_dict_in_model(model, tensors, options)
     for key, found, wanted in sorted(report.mismatched_keys):
         raise ValueError(f"{key} is {list(found)}, but the config calls for {list(wanted)}")
-    if twice := skipped - report.missing_keys:
+    if twice := skipped - report.missing_keys.difference(report.conversion_errors):
         raise ValueError(f"the checkpoint has {some_of(twice)} under two names")
     report.missing_keys -= skipped
     model._finalize_model_loading(model, options, report)

@@ -42,7 +42,7 @@ class Settings(NamedTuple):
     ignore: list[str]
 
     def scheme_of(self, *names: str) -> Scheme | None:
-        """The scheme of the linear layer with these names. The most specific target wins."""
+        """The scheme of the layer with these names. The most specific target wins."""
 
         def matches(target: str) -> bool:
             if target.startswith("re:"):
