@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 import ltbind.torch
 from ltbind.torch import convert, restore
@@ -191,6 +192,8 @@ def test_the_layout_of_a_square_stack_is_not_guessed(tmp_path):
 @pytest.mark.filterwarnings("ignore:the input of an expert")
 def test_a_mixture_that_transformers_quantised_and_saved_loads(tmp_path, monkeypatch, kind, blocks):
     """It stores the weights under their former names, and the scales under the stack's."""
+    if kind != "granitemoe" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("5.17 fails to save these, or saves scales that it cannot read itself")
     quantizer = "transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer"
     monkeypatch.setattr(f"{quantizer}.validate_environment", lambda *_, **__: None)  # needs a GPU
     original = with_unlike_scales(mixture(kind, "cpu"))
