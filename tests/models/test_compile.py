@@ -51,6 +51,63 @@ def test_gradients_compile(device, format, train):
         assert max(map(error, found, expected)) < 0.01
 
 
+class Siblings(nn.Module):
+    """Three layers read x, and the last after it has changed."""
+
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.late = (nn.Linear(256, n, n == 384) for n in (384, 100, 128))
+
+    def forward(self, x):
+        early = self.q(x), self.k(x)
+        return *early, self.late(x.mul_(2))
+
+
+def quantisations(model, *given, **options):
+    """How often the compiled model quantises for several layers. It must give the eager bits."""
+    fast = torch.compile(model, fullgraph=True, **options)
+    for x in given:
+        assert all(map(torch.equal, fast(x.clone()), model(x.clone())))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        fast(given[0].clone())
+    return sum(event.name == "ltbind::quantize_rows" for event in profile.events())
+
+
+@pytest.mark.parametrize(
+    ("format", "leading", "count"),
+    [("fp8", (2, 70), 1), ("int8", (99,), 1), ("fp8", (8,), 0), ("fp8-block", (99,), 0)],
+)
+@torch.inference_mode()
+def test_inductor_quantises_an_input_once_for_all_its_layers(device, format, leading, count):
+    model = convert(Siblings().to(device, torch.bfloat16), format)
+    assert quantisations(model, inputs(device, *leading)) == count
+
+
+@torch.no_grad()
+def test_a_shared_input_may_have_any_rows_and_strides(device):
+    model = convert(Siblings().to(device, torch.bfloat16))
+    given = [inputs(device, *leading).transpose(0, 1) for leading in ((5, 40), (2, 3), (9, 2))]
+    assert quantisations(model, *given, dynamic=True) == 1
+
+
+@pytest.mark.parametrize("difference", ["format", "calibration"])
+@torch.no_grad()
+def test_layers_that_quantise_otherwise_share_nothing(device, difference):
+    model = convert(Siblings().to(device, torch.bfloat16), skip="k")
+    convert(model.k, "int8" if difference == "format" else "fp8")
+    if difference == "calibration":
+        model.k.input_scale = torch.tensor([0.01], device=device)
+    assert quantisations(model, inputs(device, 99)) == 0
+
+
+def test_gradients_pass_a_shared_input(device):
+    model, x = convert(Siblings().to(device, torch.bfloat16)), inputs(device, 99).requires_grad_()
+    forwards = torch.compile(lambda x: model(x + 1), fullgraph=True), lambda x: model(x + 1)
+    losses = (sum(y.float().square().sum() for y in forward(x)) for forward in forwards)
+    assert error(*(torch.autograd.grad(loss, x)[0] for loss in losses)) < 0.01
+    torch.library.opcheck(torch.ops.ltbind.quantize_rows, (x.detach()[None].mT, "fp8"))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_saves_and_loads(device, strict, tmp_path):
     model, shapes = network(device), ({0: torch.export.Dim("rows")},)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import ltbind
-from ltbind.torch import _operators
+from ltbind.torch import _operators, _sharing
 from ltbind.torch._formats import FORMATS
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -73,6 +73,10 @@ def _run(
     dtype: torch.dtype,
 ) -> Tensor:
     _, narrow, weight_mode, input_mode = FORMATS[format]
+    if x.dtype is torch.int8:  # `_sharing` had it quantised, and `input_scale` is for its rows
+        x = x.view(narrow)
+    elif input_scale is not None:
+        input_mode = input_mode and "tensor"
     return ltbind.linear(
         x,
         weight if weight.dtype is narrow else weight.view(narrow),
@@ -80,13 +84,15 @@ def _run(
         weight_scale=scale,
         weight_mode=weight_mode,
         input_dtype=narrow if input_mode else half_for(dtype),
-        input_mode=input_mode if input_mode and input_scale is None else "tensor",
+        input_mode=input_mode or "tensor",
         input_scale=input_scale,
         out_dtype=dtype,
     )
 
 
 def _fake(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    if type(x) is not Tensor:  # a trace's, and not just one on the meta device
+        _sharing.register()
     torch._check(x.shape[-1] == weight.shape[1], lambda: f"{x.shape} does not fit {weight.shape}")
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=others[-1])
 
