@@ -32,6 +32,12 @@ def shipped_files(wheel):
     return files | {f"ltbind/{name.decode()}": text for name, text in inner}
 
 
+def searching_first(*folders):
+    """An environment that finds these before the dependencies, wherever those are."""
+    paths = [*map(str, folders), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 def test_it_is_one_pure_wheel_under_300_kb(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     assert wheel.stat().st_size < 300_000
@@ -93,7 +99,7 @@ with ltbind.testing.emulate():
     assert ltbind.grouped_matmul(x[0, 0], x[0], np.arange(8) // 2).sum() == 48"""
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path)
-    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    env = searching_first(tmp_path)
     subprocess.run([sys.executable, "-c", code, tmp_path], env=env, check=True, timeout=60)
 
 
@@ -113,7 +119,7 @@ print(json.dumps([ltbind.__file__, texts]))"""
         archive.extractall(tmp_path)
 
     def read(*folders):
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+        env = searching_first(*folders)
         return json.loads(subprocess.check_output([sys.executable, "-c", code], env=env))
 
     (path, shipped), (_, written) = read(tmp_path, ROOT / "tests"), read(ROOT / "tests")
