@@ -46,6 +46,7 @@ def plot(run: Run, path: Path) -> None:
     pairs = [grids[i : i + 2] for i in range(0, len(grids), 2)]
     heights = [3.8] * len(pairs) + [1 + 0.25 * len(headlines)] * bool(headlines) or [1]
     figure = Figure(figsize=(11, 0.6 + sum(heights)), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.15)  # or the labels at the left edge are cut
     figure.suptitle(f"{_SPEED}\n{run.setting['Machine']}", fontsize=10)
     bands = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
     for band, pair in zip(bands, pairs, strict=False):
