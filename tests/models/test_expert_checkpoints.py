@@ -211,13 +211,30 @@ def test_a_mixture_that_transformers_quantised_and_saved_loads(tmp_path, monkeyp
         assert (getattr(ours, f"{name}_scale") == scale).all()
 
 
-def test_a_stacked_scale_for_too_few_experts_is_named(tmp_path):
+@pytest.mark.parametrize(
+    ("missing", "stack", "shape", "text"),
+    [
+        (("w2",), "down_proj", (3, 1, 2), r"down_proj_scale_inv is \[3, 1, 2\], not one for each"),
+        (("w1", "w3"), "gate_up_proj", (4, 3, 1), r"gate_up_proj_scale_inv is \[4, 3, 1\]"),
+        (("0.w1",), "gate_up_proj", (4, 4, 1), r"lacks \S+0\.w1\.weight_scale"),
+    ],
+)
+def test_a_stacked_scale_that_cannot_be_shared_out_is_named(tmp_path, missing, stack, shape, text):
     tensors = write_checkpoint(mixture("mixtral", "cpu"), tmp_path, "fp8-block", BLOCKS)
-    changes = {key: None for key in tensors if key.endswith("w2.weight_scale_inv")}
-    changes["model.layers.0.block_sparse_moe.experts.down_proj_scale_inv"] = torch.ones(3, 1, 2)
+    changes = {
+        key: None for key in tensors if key.removesuffix(".weight_scale_inv").endswith(missing)
+    }
+    changes[f"model.layers.0.block_sparse_moe.experts.{stack}_scale_inv"] = torch.ones(shape)
     checkpoints.edit_tensors(tmp_path, changes)
-    with pytest.raises(ValueError, match=r"down_proj_scale_inv is \[3, 1, 2\], not one for each"):
+    with pytest.raises(ValueError, match=text):
         ltbind.torch.from_pretrained(tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("ignored", ["model.layers.0.mlp.experts", "re:.*experts$"])
+def test_ignoring_the_module_of_experts_leaves_their_layers_targeted(tmp_path, ignored):
+    settings = by_output("float") | {"ignore": [ignored]}
+    write_checkpoint(mixture("qwen3_moe", "cpu"), tmp_path, "fp8", settings)
+    assert experts_of(ltbind.torch.from_pretrained(tmp_path, "cpu")).format == "fp8"
 
 
 def write_modelopt(model, folder, algorithm, rewrite):

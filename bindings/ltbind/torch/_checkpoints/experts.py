@@ -73,7 +73,11 @@ def take_parts(
         if [re.findall(r"\.(\d+)\.", name)[-1] for name in names] != [*map(str, range(count))]:
             raise ValueError(f"the checkpoint does not have all {count} experts of {key} in 8 bits")
     of_stack = _names_of(model, key)
-    schemes = {settings.scheme_of(name, *of_stack) for names in parts for name in names}
+    schemes = {  # to ignore the module is not to ignore the layers in it
+        settings.scheme_of(name, *of_stack) or settings.scheme_of(name)
+        for names in parts
+        for name in names
+    }
     scheme, format = _scheme_and_format(key, schemes)
     if scheme.weights == "block" and len(parts) > 1 and n // len(parts) % BLOCK:
         raise ValueError(f"a block of scales would span the gate and the rest of {key}")
@@ -94,10 +98,12 @@ def _share_out_scales(tensors: dict[str, Any], key: str, parts: Parts) -> None:
     """Give each expert its share of scales that were left stacked."""
     stack = f"{parts[0][0].rsplit('.', 2)[0]}.{key.rpartition('.')[2]}"
     for suffix, role in _LEFT_STACKED.items():
-        if stack + suffix not in tensors or f"{parts[0][0]}.{role}" in tensors:
+        have_own = any(f"{name}.{role}" in tensors for names in parts for name in names)
+        if stack + suffix not in tensors or have_own:
             continue
         scales = tensors.pop(stack + suffix)[...]
-        if scales.shape[:1] != (len(parts[0]),):
+        count = len(parts[0])
+        if scales.shape[:1] != (count,) or (scales.numel() > count and len(scales[0]) % len(parts)):
             raise ValueError(f"{stack}{suffix} is {list(scales.shape)}, not one for each expert")
         for scale, names in zip(scales, zip(*parts, strict=True), strict=True):
             shares = scale.tensor_split(len(names)) if scale.numel() > 1 else [scale] * len(names)
