@@ -108,6 +108,26 @@ def test_gradients_pass_a_shared_input(device):
     torch.library.opcheck(torch.ops.ltbind.quantize_rows, (x.detach()[None].mT, "fp8"))
 
 
+@pytest.mark.parametrize("format", ["fp8", "int8", "fp8-weight"])
+def test_an_exported_program_refuses_integers(device, format):
+    x = inputs(device, 40)
+    program = torch.export.export(network(device, format), (x,)).module()
+    with pytest.raises(TypeError, match=r"the input of a converted layer is torch\.int8"):
+        program(x.to(torch.int8))
+
+
+@torch.no_grad()
+def test_aot_inductor_is_right_or_refused(device, tmp_path):
+    model, x = network(device), inputs(device, 40)
+    program, path = torch.export.export(model, (x,)), str(tmp_path / "model.pt2")
+    if torch.__version__ < "2.13":
+        with pytest.raises(RuntimeError, match="AOTInductor needs torch"):
+            torch._inductor.aoti_compile_and_package(program, package_path=path)
+    else:
+        torch._inductor.aoti_compile_and_package(program, package_path=path)
+        assert torch.equal(torch._inductor.aoti_load_package(path)(x), model(x))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_saves_and_loads(device, strict, tmp_path):
     model, shapes = network(device), ({0: torch.export.Dim("rows")},)

@@ -72,9 +72,11 @@ def _run(
     format: str,
     dtype: torch.dtype,
 ) -> Tensor:
-    _, narrow, weight_mode, input_mode = FORMATS[format]
-    if x.dtype is torch.int8:  # `_sharing` had it quantised, and `input_scale` is for its rows
+    _, narrow, weight_mode, input_mode = FORMATS[format.removesuffix(_sharing.MARK)]
+    if format.endswith(_sharing.MARK):
         x = x.view(narrow)
+    elif x.dtype not in _FLOATS:  # an exported program has not checked
+        raise TypeError(f"the input of a converted layer is {x.dtype}")
     elif input_scale is not None:
         input_mode = input_mode and "tensor"
     return ltbind.linear(

@@ -3,6 +3,7 @@
 An operator takes and gives FP8 values as int8, since torch's checks cannot compare FP8 tensors.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,16 @@ _LIBRARY = torch.library.Library("ltbind", "DEF")
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    def checked(*inputs: Any) -> Any:
+        inductor = sys.modules.get("torch._inductor.virtualized")  # slow to import
+        if inductor and inductor.V.aot_compilation is True:  # it would pass wrong dtypes
+            raise RuntimeError("AOTInductor needs torch 2.13 or later for a converted model")
+        return fake(*inputs)
+
     name = _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ltbind::{name}", fake, lib=_LIBRARY)
+    is_old = torch.__version__ < "2.13"
+    torch.library.register_fake(f"ltbind::{name}", checked if is_old else fake, lib=_LIBRARY)
     return getattr(torch.ops.ltbind, name).default
 
 

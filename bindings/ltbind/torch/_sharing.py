@@ -15,6 +15,7 @@ import ltbind
 from ltbind.torch import _operators
 from ltbind.torch._formats import FORMATS
 
+MARK = " shared"  # after a format: x is quantised, and `input_scale` is for its rows
 _FEW_ROWS = 24  # up to here, a layer quantises while its product starts
 
 
@@ -61,4 +62,5 @@ def _share(match: Any, x: Any, *others: Any) -> None:
     for node in layers:
         node.update_arg(0, values)
         node.update_arg(4, scale)
+        node.update_arg(5, format + MARK)
         node.meta.pop("eager_input_vals", None)  # the former arguments' strides
