@@ -246,10 +246,71 @@ def test_other_kinds_of_adapter_are_refused():
 
 
 def test_dora_is_refused():
-    with pytest.raises(TypeError, match="DoRA"):
+    with pytest.raises(TypeError, match=r"only plain LoRA.*Dora"):
         with_lora(convert(tiny.llama(), "int8"), use_dora=True)
-    with pytest.raises(TypeError, match="DoRA"):
+    with pytest.raises(TypeError, match=r"only plain LoRA.*Dora"):
         convert(with_lora(tiny.llama(), use_dora=True))
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+def test_a_merged_adapter_is_refused(format):
+    model = with_lora(tiny.llama())
+    model.merge_adapter()
+    with pytest.raises(TypeError, match="unmerge_adapter"):
+        convert(model, format)
+    assert not converted(model)
+    model.unmerge_adapter()
+    assert len(converted(convert(model, format))) == 14
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("start", ["pissa", "olora", "orthogonal"])
+@pytest.mark.parametrize(("make", "train"), [(tiny.llama, False), (tiny.gpt2, True)])
+def test_an_adapter_that_starts_from_the_weight_comes_first(device, make, train, start):
+    model, ids = make(device), tiny.tokens(device)
+    expected = model(ids).logits
+    with pytest.raises(TypeError, match=f"'{start}'.*convert afterwards"):
+        with_lora(convert(copy.deepcopy(model), train=train), init_lora_weights=start)
+    model = convert(with_lora(model, init_lora_weights=start), train=train)
+    assert error(model(ids).logits, expected) < 0.15
+
+
+def test_a_variant_of_lora_is_refused_before_it_changes_a_weight():
+    model = convert(tiny.llama(), "int8")
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(TypeError, match=r"only plain LoRA.*Kasa"):
+        with_lora(model, kasa_config=peft.KasaConfig())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_call_of_an_older_peft_is_refused():
+    wrapper = with_lora(convert(tiny.llama())).get_base_model().model.layers[0].mlp.up_proj
+    with pytest.raises(TypeError, match=r"PEFT 0\.19 or later"):
+        wrapper.update_layer("second", 4, lora_alpha=4, init_lora_weights=True)
+
+
+def replace_a_layer(model):
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj = Linear(*mlp.up_proj.weight.shape[::-1], bias=False)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: convert(x.model), lambda x: convert(x.model.layers[0]), replace_a_layer]
+)
+def test_transformers_may_not_save_a_model_with_a_converted_part(device, change, tmp_path):
+    change(model := tiny.llama(dtype=torch.float32))  # loading leaves rotary angles in float32
+    with pytest.raises(TypeError, match=r"ltbind\.torch\.save_pretrained"):
+        model.save_pretrained(tmp_path)
+    ltbind.torch.save_pretrained(model, tmp_path)
+    loaded, ids = ltbind.torch.from_pretrained(tmp_path, device), tiny.tokens(device)
+    assert torch.equal(loaded(ids).logits, model.to(device)(ids).logits)
+
+
+def test_transformers_may_not_save_a_model_that_another_process_converted(tmp_path):
+    torch.save(convert(tiny.llama()), tmp_path / "model.pt")
+    code = "import torch; torch.load('model.pt', weights_only=False).save_pretrained('.')"
+    run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert "Use ltbind.torch.save_pretrained" in run.stderr
 
 
 def test_transformers_may_not_save_weights_without_their_meaning(tmp_path):

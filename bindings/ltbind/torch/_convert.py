@@ -35,7 +35,7 @@ def convert(
     for name, module in wanted.items():
         _check_layer(name, module, format, train)
         if not train:
-            _guards.check_adapter(model.get_submodule(name.rpartition(".")[0]))
+            _guards.check_parent(model.get_submodule(name.rpartition(".")[0]))
     try:
         for module in wanted.values():
             if kind := _converted_class(module, train):

@@ -1,4 +1,4 @@
-"""Refusals for other libraries' methods that would take 8-bit values for the weight itself."""
+"""Refusals for PEFT's methods that would take 8-bit values for the weight itself."""
 
 import weakref
 from collections.abc import Callable
@@ -7,6 +7,9 @@ from typing import Any
 from torch import nn
 
 from ltbind.torch._state import Converted, check_state
+
+# LoRA's other initialisations read the weight, change it, or take its dtype.
+_INITIALISATIONS = (True, False, "gaussian", "eva", "nora")
 
 
 class _Method:
@@ -27,8 +30,6 @@ def guard(model: nn.Module) -> None:
     model.register_load_state_dict_pre_hook(check_state)
     for module in model.modules():
         _guard_adapter(module, "base_layer", module._modules.get("base_layer"))
-        if hasattr(type(module), "get_output_embeddings") and _has_8_bits(module):
-            module.save_pretrained = _Method(_save_pretrained, module)
 
 
 def unguard(model: nn.Module) -> None:
@@ -44,19 +45,28 @@ def is_adapter(module: nn.Module) -> bool:
     return hasattr(type(module), "adapter_layer_names")
 
 
-def check_adapter(wrapper: nn.Module) -> None:
-    """PEFT's other kinds of adapter read the weight, or add to it."""
-    kind = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
-    kind = "DoRA" if any(getattr(wrapper, "use_dora", {}).values()) else kind
-    if is_adapter(wrapper) and kind != "peft.tuners.lora.layer.Linear":
+def check_parent(parent: nn.Module) -> None:
+    """Before a layer in it gets an 8-bit weight."""
+    _check_adapter(parent)
+    if getattr(parent, "merged_adapters", None):
         raise TypeError(
-            f"only plain LoRA on linear layers works with 8-bit weights, and this is {kind}. "
-            "Target other modules, or skip these in convert, as skip='*.experts' does."
+            "a merged adapter could not be taken out of 8-bit weights again. Call "
+            "unmerge_adapter or merge_and_unload first."
         )
 
 
-def _has_8_bits(module: nn.Module) -> bool:
-    return any(isinstance(inner, Converted) and inner._narrow for inner in module.modules())
+def _check_adapter(wrapper: nn.Module, new_variant: object = None) -> None:
+    """PEFT's other kinds of adapter read the weight, or add to it."""
+    if not is_adapter(wrapper):
+        return
+    variants = [new_variant] if new_variant else getattr(wrapper, "lora_variant", {}).values()
+    kind = type(next(iter(variants), wrapper))
+    name = f"{kind.__module__}.{kind.__name__}"
+    if name != "peft.tuners.lora.layer.Linear":
+        raise TypeError(
+            f"only plain LoRA on linear layers works with 8-bit weights, and this is {name}. "
+            "Target other modules, or skip these in convert, as skip='*.experts' does."
+        )
 
 
 def _guard_adapter(parent: nn.Module, name: str, child: Any) -> None:
@@ -64,18 +74,9 @@ def _guard_adapter(parent: nn.Module, name: str, child: Any) -> None:
     if name != "base_layer" or not isinstance(child, Converted) or not is_adapter(parent):
         return
     if child._narrow or child._turned:
-        check_adapter(parent)
+        _check_adapter(parent)
         parent.merge = _Method(_merge, parent)
         parent.update_layer = _Method(_update_layer, parent)
-
-
-def _save_pretrained(model: nn.Module, *arguments: Any, **options: Any) -> None:
-    if _has_8_bits(model) and not getattr(model, "_hf_peft_config_loaded", False):
-        raise TypeError(
-            "transformers would save 8-bit weights as if they had no scales. Use "
-            "ltbind.torch.save_pretrained(model, folder), or restore the model first."
-        )
-    type(model).save_pretrained(model, *arguments, **options)
 
 
 def _merge(wrapper: nn.Module, *arguments: Any, **options: Any) -> None:
@@ -88,8 +89,13 @@ def _merge(wrapper: nn.Module, *arguments: Any, **options: Any) -> None:
 
 
 def _update_layer(wrapper: nn.Module, *arguments: Any, **options: Any) -> None:
+    config = options.get("config")
+    if config is None:  # such a release also gives the adapter the weight's 8-bit dtype
+        raise TypeError("adding an adapter to a converted layer needs PEFT 0.19 or later")
+    if (start := config.init_lora_weights) not in _INITIALISATIONS:
+        raise TypeError(f"init_lora_weights={start!r} needs plain layers: convert afterwards")
+    _check_adapter(wrapper, wrapper.resolve_lora_variant(config=config))
     type(wrapper).update_layer(wrapper, *arguments, **options)
-    check_adapter(wrapper)
 
 
 nn.modules.module.register_module_module_registration_hook(_guard_adapter)

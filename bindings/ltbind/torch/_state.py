@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ltbind.torch import _saving_guard
 from ltbind.torch._formats import FORMATS, Format
 
 
@@ -21,6 +22,7 @@ class Converted(nn.Module):  # type: ignore[misc]
 
     def _adopt(self, form: Format, names: tuple[str, ...]) -> None:
         """Quantise these parameters. If that fails, nothing has changed."""
+        _saving_guard.install(_has_8_bits)
         quantized = {name: self._quantized(form, getattr(self, name)) for name in names}
         self.format, self._narrow = form.name, names
         for name, (values, scale) in quantized.items():
@@ -65,6 +67,7 @@ class Converted(nn.Module):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        _saving_guard.install(_has_8_bits)
         for name in self._narrow:
             values = self._parameters[name].view(FORMATS[self.format].dtype)
             self._parameters[name] = nn.Parameter(values, requires_grad=False)
@@ -81,12 +84,12 @@ class Converted(nn.Module):  # type: ignore[misc]
                 raise ValueError(
                     f"{prefix}{name} is {weight.dtype} with {has}, which is not the state of a "
                     f"layer in format {form.name!r}{' with train=True' * (not self._narrow)}. "
-                    "Convert the model as the saved one was converted. Nothing was loaded."
+                    "Convert the model as the saved one was converted."
                 )
         if f"{prefix}input_scale" in state and not (form.input_mode and self._narrow):
             raise ValueError(
                 f"{prefix}input_scale is calibrated, but this {form.name!r} layer has no use for "
-                "it. Convert the model as the saved one was converted. Nothing was loaded."
+                "it. Convert the model as the saved one was converted."
             )
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
@@ -102,6 +105,10 @@ class Converted(nn.Module):  # type: ignore[misc]
                 if own is None:
                     self._buffers[name] = next(self.parameters()).new_ones(1, dtype=torch.float32)
         super()._load_from_state_dict(state, prefix, *others)
+
+
+def _has_8_bits(model: nn.Module) -> bool:
+    return any(isinstance(module, Converted) and module._narrow for module in model.modules())
 
 
 def check_state(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -15,6 +15,7 @@ from ltbind.torch._checkpoints.models import empty_model, some_of
 from ltbind.torch._checkpoints.schemes import FORMAT_OF, Scheme
 from ltbind.torch._experts import Experts
 from ltbind.torch._formats import BLOCK
+from ltbind.torch._saving_guard import DescribedState
 from ltbind.torch._state import Converted
 
 SCHEME_OF = {format: Scheme(*key) for key, format in FORMAT_OF.items() if "static" not in key}
@@ -27,15 +28,15 @@ def save(model: Any, folder: Path) -> None:
         raise TypeError(f"save_pretrained takes a transformers model, not {type(model).__name__}")
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Converted)}
     _check(model, layers)
-    state = model.state_dict()
+    state = DescribedState(model.state_dict())
     for name, layer in layers.items():
         if isinstance(layer, Experts):
             experts.unstack(model, name, state)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
         # transformers matches a config's targets with the model's own names, so tensors keep those.
-        type(model).save_pretrained(
-            model, staging, state_dict=state, max_shard_size="5GB", save_original_format=False
+        model.save_pretrained(
+            staging, state_dict=state, max_shard_size="5GB", save_original_format=False
         )
         path = Path(staging, "config.json")
         config = json.loads(path.read_bytes())
