@@ -55,12 +55,15 @@ def check_parent(parent: nn.Module) -> None:
         )
 
 
-def _check_adapter(wrapper: nn.Module, new_variant: object = None) -> None:
+def _check_adapter(wrapper: nn.Module) -> None:
+    if is_adapter(wrapper):
+        for variant in getattr(wrapper, "lora_variant", {}).values():
+            _check_kind(type(variant))
+        _check_kind(type(wrapper))
+
+
+def _check_kind(kind: type) -> None:
     """PEFT's other kinds of adapter read the weight, or add to it."""
-    if not is_adapter(wrapper):
-        return
-    variants = [new_variant] if new_variant else getattr(wrapper, "lora_variant", {}).values()
-    kind = type(next(iter(variants), wrapper))
     name = f"{kind.__module__}.{kind.__name__}"
     if name != "peft.tuners.lora.layer.Linear":
         raise TypeError(
@@ -90,11 +93,12 @@ def _merge(wrapper: nn.Module, *arguments: Any, **options: Any) -> None:
 
 def _update_layer(wrapper: nn.Module, *arguments: Any, **options: Any) -> None:
     config = options.get("config")
-    if config is None:  # such a release also gives the adapter the weight's 8-bit dtype
+    if config is None:  # older PEFT, which would give the adapter the weight's 8-bit dtype
         raise TypeError("adding an adapter to a converted layer needs PEFT 0.19 or later")
     if (start := config.init_lora_weights) not in _INITIALISATIONS:
         raise TypeError(f"init_lora_weights={start!r} needs plain layers: convert afterwards")
-    _check_adapter(wrapper, wrapper.resolve_lora_variant(config=config))
+    if variant := wrapper.resolve_lora_variant(config=config):
+        _check_kind(type(variant))
     type(wrapper).update_layer(wrapper, *arguments, **options)
 
 
