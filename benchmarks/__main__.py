@@ -22,6 +22,7 @@ SECTIONS = (
     "grouped",
     "experts",
     "quantised",
+    "microscaled",
     "quantize",
     "older_gpus",
     "torchao",

@@ -5,7 +5,7 @@ routings, so that no call finds its experts in the cache.
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ TOKENS = (1, 16, 128, 2048)
 FORMATS = ("fp8", "fp8-block", "fp8-weight")
 TOLERANCE = 0.1  # two products, each with two operands that add 0.027, and a gate between them
 
-_PEER = "transformers bf16"
+PEER = "transformers bf16"
 _SKEWED_MIXTURE, _SKEWED_TOKENS = "Q", (128, 2048)
 _SKEWED_GRID = "Experts with skewed routing, GPU time"
 # (must, aim) by the count of tokens
@@ -61,10 +61,10 @@ def title(mixture: str, format: str) -> str:
 def _comparisons() -> Iterator[Comparison]:
     for mixture in MIXTURES:
         for format in FORMATS:
-            line = Comparison(title(mixture, format), f"experts {mixture}", format, _PEER)
+            line = Comparison(title(mixture, format), f"experts {mixture}", format, PEER)
             yield from line.across(EXPERTS_GRID, TOKENS, _TARGETS.get((mixture, format)))
     for format in FORMATS:
-        line = Comparison(title(_SKEWED_MIXTURE, format), "experts, skewed", format, _PEER)
+        line = Comparison(title(_SKEWED_MIXTURE, format), "experts, skewed", format, PEER)
         yield from line.across(_SKEWED_GRID, _SKEWED_TOKENS)
 
 
@@ -72,24 +72,30 @@ COMPARISONS = tuple(_comparisons())
 
 
 def measure(budget_s: float) -> Iterator[Timing]:
+    return layer_timings("experts", FORMATS, TOLERANCE, skewed_too=True)
+
+
+def layer_timings(
+    name_of_work: str, formats: Sequence[str], tolerance: float, *, skewed_too: bool = False
+) -> Iterator[Timing]:
     """A format that fails or is wrong is left out, and raises once the others are timed."""
     with torch.no_grad():
         failures: list[str] = []
         for name, sizes in MIXTURES.items():
             mixture = Mixture(*sizes)
             plain = plain_layer(mixture)
-            layers = {format: converted(plain, format) for format in FORMATS}
-            cases = [(f"experts {name}", routings(mixture, tokens)) for tokens in TOKENS]
-            if name == _SKEWED_MIXTURE:
+            layers = {format: converted(plain, format) for format in formats}
+            cases = [(f"{name_of_work} {name}", routings(mixture, tokens)) for tokens in TOKENS]
+            if skewed_too and name == _SKEWED_MIXTURE:
                 cases += [
                     ("experts, skewed", routings(mixture, m, skewed=True)) for m in _SKEWED_TOKENS
                 ]
             for work, arguments in cases:
                 tokens, expected = len(arguments[0].x), plain(*arguments[0])
-                contenders = {_PEER: contender(plain)}
+                contenders = {PEER: contender(plain)}
                 for format, layer in layers.items():
                     with noted(failures, f"{format} {work} at {tokens} tokens"):
-                        timing.check({format: contender(layer)}, arguments[0], expected, TOLERANCE)
+                        timing.check({format: contender(layer)}, arguments[0], expected, tolerance)
                         contenders[format] = contender(layer)
                 yield Timing(work, (tokens, *mixture), timing.gpu_times(contenders, arguments))
         if failures:
@@ -97,10 +103,13 @@ def measure(budget_s: float) -> Iterator[Timing]:
 
 
 def compile_for(*sizes: int) -> None:
-    mixture = Mixture(*sizes)
+    compile_layers(FORMATS, Mixture(*sizes))
+
+
+def compile_layers(formats: Sequence[str], mixture: Mixture) -> None:
     plain = plain_layer(mixture)
     with torch.no_grad():
-        for format in FORMATS:
+        for format in formats:
             layer = converted(plain, format)
             for tokens in TOKENS:
                 layer(*routings(mixture, tokens)[0])

@@ -33,6 +33,7 @@ HEADINGS = {
     "grouped": "Grouped products",
     "experts": "Experts",
     "humming": "Beside Humming",
+    "microscaled": "MXFP8, MXFP4 and NVFP4",
     "training": "Training epilogues",
     "operators": "Embedding and convolution",
     "models": "A model in FP8",

@@ -26,6 +26,7 @@ _SHAPES: dict[str, Sequence[tuple[int, ...]]] = {
     "generate": [(batch,) for batch in GENERATED_BATCHES],
     "quantised": LLAMA_WEIGHTS,
     "experts": [*MIXTURES.values()],
+    "microscaled": [*LLAMA_WEIGHTS, *MIXTURES.values()],
     "humming": [*LLAMA_WEIGHTS, *MIXTURES.values()],
 }
 

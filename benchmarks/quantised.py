@@ -82,10 +82,14 @@ def measure(budget_s: float) -> Iterator[Timing]:
 
 
 def compile_for(n: int, k: int) -> None:
+    compile_layers([recipe for recipe, _ in _TARGETS], ROWS, n, k)
+
+
+def compile_layers(recipes: Sequence[Recipe], rows: Sequence[int], n: int, k: int) -> None:
     w = draw(BF16, n, k)
-    for recipe, _ in _TARGETS:
+    for recipe in recipes:
         layer = ltbind.Linear(w, **recipe.options)
-        for m in ROWS:
+        for m in rows:
             layer(draw(BF16, m, k))
 
 

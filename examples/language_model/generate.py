@@ -1,6 +1,7 @@
 """Convert a language model to each format. Show its memory, its perplexity and an answer.
 
     python examples/language_model/generate.py [--model NAME_OR_FOLDER] [--tokens 8192]
+                                               [--formats fp8 nvfp4 ...]
 
 Needs ltbind[transformers]. Both texts are in the public domain: the start of Isaac Newton's Opticks
 (1730), and the Constitution of the United States.
@@ -19,6 +20,7 @@ import ltbind.torch
 
 TEXTS = {path.stem: path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.txt"))}
 FORMATS = ("fp8", "fp8-tensor", "fp8-block", "int8", "fp8-weight", "int8-weight")
+FORMATS += ("mxfp8", "mxfp8-weight", "nvfp4", "nvfp4-weight", "mxfp4-weight")
 QUESTION = "What is a matrix?"
 WINDOW = 512
 
@@ -40,16 +42,16 @@ def answer(model: Any, tokenizer: Any) -> str:
 
 
 @torch.inference_mode()
-def main(source: str, tokens: int, device: str) -> None:
+def main(source: str, tokens: int, formats: list[str], device: str) -> None:
     """Measure the model in bfloat16, and then each format against that."""
     original = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).to(device)
     tokenizer = AutoTokenizer.from_pretrained(source)
     options = {"return_tensors": "pt", "truncation": True, "max_length": tokens}
     texts = {title: tokenizer(text, **options).input_ids[0] for title, text in TEXTS.items()}
     expected: dict[str, float] = {}
-    for name in ("bfloat16", *FORMATS):
+    for name in ("bfloat16", *formats):
         model = original
-        if name in FORMATS:
+        if name in formats:
             model = ltbind.torch.convert(copy.deepcopy(original), name)
         print(f"{name}: {model.get_memory_footprint() / 1e6:.0f} MB")
         for title, ids in texts.items():
@@ -63,6 +65,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=8192, help="of each text, at most")
+    parser.add_argument("--formats", nargs="+", default=FORMATS, help="any that convert takes")
     options = parser.parse_args()
     with gpu_or_emulator() as device:
-        main(options.model, options.tokens, device)
+        main(options.model, options.tokens, options.formats, device)

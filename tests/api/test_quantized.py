@@ -264,13 +264,13 @@ def test_scale_set_is_an_immutable_value():
 
 
 def test_a_new_scale_mode_is_one_row(gpu, random, monkeypatch):
-    mode = scalings.Scaling(scalings.Block(1, 32), elements.F32)
+    mode = scalings.Scaling(scalings.Block(1, 64), elements.F32)
     monkeypatch.setitem(scalings.MODES, mode.name, mode)
-    x = draw(random, (16, 80), "f4") * np.repeat(np.float32([1, 64, 1 / 64]), 32)[:80]
-    values, scale = ltbind.quantize(gpu.put(x), "e4m3", mode="1x32")
-    largest = np.maximum.reduceat(np.abs(x), [0, 32, 64], axis=1)
+    x = draw(random, (16, 144), "f4") * np.repeat(np.float32([1, 64, 1 / 64]), 64)[:144]
+    values, scale = ltbind.quantize(gpu.put(x), "e4m3", mode="1x64")
+    largest = np.maximum.reduceat(np.abs(x), [0, 64, 128], axis=1)
     np.testing.assert_allclose(gpu.get(scale), largest / 448, rtol=1e-6)
-    scales = ltbind.ScaleSet(scale, scale.T, a_mode="1x32", b_mode="1x32")
-    seen = gpu.get(values).astype("f8") * np.repeat(gpu.get(scale), 32, axis=1)[:, :80]
+    scales = ltbind.ScaleSet(scale, scale.T, a_mode="1x64", b_mode="1x64")
+    seen = gpu.get(values).astype("f8") * np.repeat(gpu.get(scale), 64, axis=1)[:, :144]
     result = ltbind.matmul(values, values.T, scales=scales, out_dtype="float32")
     assert_close(gpu.get(result), seen @ seen.T)

@@ -39,13 +39,9 @@ def test_every_row_has_a_case_unless_no_array_call_can_meet_it():
     assert len(names) == len(set(names))
     assert set(names) ^ set(cases.FAULTS) == {
         "captured-heuristic",
-        "early-scalars",
         "grouped-scalars",
         "grouped-empty",
         "grouped-blackwell",
-        "mxfp8-heuristic",
-        "nvfp4-rows",
-        "nvfp4-stages",
         "nvfp4-d-scale",
         "nvfp4-bias",
     }

@@ -33,6 +33,7 @@ def dense(x: Tensor, half: Half) -> None:
 
 def quantised(x: Tensor) -> None:
     assert_type(ltbind.quantize(x, "int8", mode="vector"), tuple[Tensor, Tensor])
+    assert_type(ltbind.quantize(x, "e2m1", mode="1x16"), tuple[Tensor, tuple[Tensor, Tensor]])
     assert_type(ltbind.ScaleSet(a=x).replace(b=x), ltbind.ScaleSet)
     assert_type(ltbind.Linear(x, input_dtype="int8")(x), Tensor)
     ltbind.matmul(x, x, scales=(x, x))  # type: ignore[arg-type]

@@ -14,8 +14,10 @@ from ltbind._product.routes.few_rows import FewRows, GroupedFewRows
 from ltbind._product.routes.tiled import GroupedTiled, Tiled
 from ltbind.testing._driver import kernels
 from tests.support.layers import E8M0
+from tests.support.microscaled_problems import Operand
 from tests.support.posing import posing
 from tests.support.reference import scale_shape
+from tests.support.scale_tiles import tiling
 from tests.support.targets import BF16, E4M3, E5M2
 
 F16, F32, F64, I8 = map(np.dtype, ("f2", "f4", "f8", "i1"))
@@ -49,6 +51,17 @@ def quantisers():
     ltbind.quantize(ones(1024, 512, dtype=F32).T, I8, mode="tensor")
     ltbind.quantize_both(ones(16, 8), E5M2, mode="1x128")
     ltbind.quantize_both(ones(16, 8), E5M2, mode="tensor")
+
+
+def microscaled_quantisers():
+    """Each format, layout and phase, and the way back."""
+    ltbind.quantize(ones(4, 64), E4M3, mode="1x32")
+    ltbind.quantize(ones(3, 34, dtype=F64), "e2m1", mode="1x32", scale=ones(3, 2, dtype=E8M0))
+    ltbind.quantize(ones(1024, 512, dtype=F32).T, "e2m1", mode="1x16")
+    values, scale = ltbind.quantize(ones(4, 64, dtype=F16), "e2m1", mode="1x16")
+    ltbind.dequantize(values, scale, mode="1x16")
+    ltbind.dequantize(ones(4, 32, dtype=E4M3), ones(4, 1, dtype=E8M0), mode="1x32", dtype=F32)
+    ltbind.dequantize(ones(4, 32, dtype=I8), ones(dtype=F32), dtype=F32)
 
 
 def layers():
@@ -87,6 +100,22 @@ def tiles():
         grouped(2048, E4M3, ones(2048, 2, dtype=F32))
 
 
+def microscaled_weights():
+    """Both kernels with each format, and with both widths of a step."""
+
+    def layer(name, x_dtype, n=256):
+        w = Operand.drawn(np.random.default_rng(0), (n, 256), name)
+        options = {"weight_scale": w.scale(np.asarray), "weight_mode": w.mode}
+        return ltbind.Linear(w.values, **options, input_dtype=x_dtype)
+
+    for route, rows in ((FewRows, 4), (Tiled, 64)):
+        with choose.forced(route):
+            layer("nvfp4", BF16)(ones(rows, 256))
+            layer("mxfp8", F16)(ones(rows, 256, dtype=F16))
+    with choose.forced(Tiled):
+        layer("mxfp4", BF16, n=4096)(ones(2048, 256))
+
+
 def epilogues():
     x, weight = ones(256, 32, dtype=F16), ones(256, 32, dtype=F16)
     ltbind.Linear(weight, ones(256, dtype=F16), activation="gelu_erf")(x)
@@ -118,6 +147,11 @@ def mixtures():
     mix(F32, "i4", width=3)
 
 
+def scale_tiles():
+    """Only Blackwell's route launches it, but its tests run on any GPU."""
+    tiling().call([ones(1, 4, 4, dtype="u1")])
+
+
 def pruning():
     with suppress(ltbind.UnsupportedError):  # cuSPARSELt needs compute capability 8.0
         ltbind.sparse.prune(ones(32, 32, dtype=F16))
@@ -127,12 +161,15 @@ CALLS = (
     convolutions,
     embeddings,
     quantisers,
+    microscaled_quantisers,
     layers,
     tiles,
+    microscaled_weights,
     epilogues,
     training,
     groups,
     mixtures,
+    scale_tiles,
     pruning,
 )
 

@@ -70,6 +70,19 @@ def widened():
         return block_layer(256, input_dtype=BF16)(ones(512, 256))
 
 
+def to_nvfp4():
+    return ltbind.quantize(ones(4, 64), "e2m1", mode="1x16")
+
+
+def to_mxfp8():
+    """Its rows end within a span."""
+    return ltbind.quantize(ones(200, 40), "e4m3", mode="1x32")
+
+
+def from_nvfp4():
+    return ltbind.dequantize(*to_nvfp4(), mode="1x16")
+
+
 def hopper(capability=None):
     """On the tiled kernel, with one step of k and a scale for each row of the weight."""
     scales = {"weight_scale": ones(160, dtype=F32), "weight_mode": "vector"}
@@ -196,6 +209,13 @@ WRONG_MACROS = [
     WrongMacro(grouped, "collect_rows", "TARGET_CODE", elements.I32.code, "round", "round"),
     WrongMacro(widened, "dequantize", "BLOCK_WIDTH", 0, "only a row's first scale"),
     WrongMacro(widened, "dequantize", "BLOCK_WIDTH", 16, "no block has 16", "a block's width"),
+    WrongMacro(
+        from_nvfp4, "dequantize_micro", "VALUE_CODE", elements.E4M3.code, "takes no", "such values"
+    ),
+    WrongMacro(to_nvfp4, "quantize_micro", "PHASE", "OWN", "lacks this phase", "lacks this phase"),
+    WrongMacro(to_nvfp4, "quantize_micro", "HELD", 8, "too few registers", "64 registers"),
+    WrongMacro(to_mxfp8, "quantize_micro", "WIDE", 1, "a span is not whole"),
+    WrongMacro(to_mxfp8, "quantize_micro", "ONE_ROW", 1, "more than one row"),
     WrongMacro(gated, "finish", "REAL", "float", "float32 would round"),
     WrongMacro(masked, "sweep", "RUN_LENGTH", 4, "mask is no byte", "mask is one byte"),
     WrongMacro(masked, "sweep", "LANES", 12, "several warps", "one warp"),
@@ -236,6 +256,7 @@ def test_a_wrong_macro(emulated, wrong):
         (grouped, "collect_rows", {"fields": {"stretch": 32}}, "stretches would overlap"),
         (grouped, "collect_rows", {"fewer_blocks": 1}, "does not cover"),
         (widened, "dequantize", {"fewer_blocks": 1}, "does not cover"),
+        (to_mxfp8, "quantize_micro", {"fewer_blocks": 1}, "a span has no thread"),
         (masked, "sweep", {"fields": {"rows": 1000}}, "does not cover"),
     ],
 )

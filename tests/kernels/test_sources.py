@@ -78,4 +78,4 @@ def test_which_kernels_do_not_start_early():
         if not sources.waits_for_earlier_kernels(file, kernel)
     }
     convolutions = {"conv_depthwise", "conv_hopper", "conv_tiled"}
-    assert late == {"copy", "gather", "move_tiles", "rank", *convolutions}
+    assert late == {"copy", "gather", "move_tiles", "rank", "tile_scales", *convolutions}

@@ -21,12 +21,15 @@ from tests.stress.tasks import WORKER_VARIABLES, gpu_works
 _COLUMNS = (judging.RIGHT, judging.PLANNED, judging.REFUSED, FAILED, NOT_RUN)
 
 
-def tasks_for(card, first_seed, count):
+def tasks_for(card, first_seed, count, words=()):
+    """With `words`, only the tasks that have one of them in their name."""
     tasks = [judging.CheckCase(card, name) for name in CASES]
     for family, rarity in RARITY.items():
         seeds = range(first_seed, first_seed + round(count / rarity))
         tasks += [judging.StressProblem(card, family, seed) for seed in seeds]
-    return tasks
+    if not words:
+        return tasks
+    return [task for task in tasks if any(word in str(task) for word in words)]
 
 
 def run(double, tasks, processes):
@@ -56,6 +59,9 @@ def main():
     parser.add_argument("cards", nargs="*", help=f"any of {', '.join(CARDS)}; default: all")
     parser.add_argument("--count", type=int, default=800, help="products, and as many sums")
     parser.add_argument("--seed", type=int, default=0, help="the first one")
+    parser.add_argument(
+        "--only", nargs="+", default=(), metavar="WORD", help="cases and families with such a name"
+    )
     parser.add_argument("--workers", type=int, default=3, help="for each card")
     parser.add_argument("--page", type=Path, help="also write the summary into this page")
     options = parser.parse_args()
@@ -63,9 +69,16 @@ def main():
         parser.error(f"there is no card {min(unknown)!r}. Choose from {', '.join(CARDS)}.")
     if options.workers < 1 or min(options.count, options.seed) < 0:
         parser.error("--workers must be positive, and --count and --seed not negative")
+    if options.only and options.page:
+        parser.error("--page is for a whole run, without --only")
+    tasks = {
+        card: tasks_for(card, options.seed, options.count, options.only)
+        for card in options.cards or CARDS
+    }
+    if not any(tasks.values()):
+        parser.error(f"no task's name has any of {', '.join(options.only)}")
     os.environ.update(WORKER_VARIABLES)
 
-    tasks = {card: tasks_for(card, options.seed, options.count) for card in options.cards or CARDS}
     with tempfile.TemporaryDirectory() as folder:
         capability = context.state.device().capability
         double = Double(Path(folder), Path(driver.library.path), capability)

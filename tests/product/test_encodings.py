@@ -23,7 +23,7 @@ from scripts.posing import as_gpu
 from tests.support.reference import assert_close, draw
 from tests.support.targets import BF16, E4M3
 
-BLOCKS = [Block(1, 32), Block(1, 48), Block(64, 64), Block(3, 128), Block(16, WHOLE), Block(0, 64)]
+BLOCKS = [Block(1, 64), Block(1, 48), Block(64, 64), Block(3, 128), Block(16, WHOLE), Block(0, 64)]
 DENSE = [(type(route),) for route in multiply.QUANTISED_ROUTES]
 GROUPED = [(type(route),) for route in multiply.GROUPED_ROUTES]
 GROUPED += [(grouped.GroupedCuBlasLt, type(route)) for route in grouped.CALLS]
@@ -93,13 +93,13 @@ def test_a_new_scaling_is_right_in_groups(gpu, random, mode, routes, x_dtype):
 def test_a_new_scaling_is_right_or_refused_by_the_quantiser(gpu, random, mode):
     x, w = draw(random, (40, 272), BF16), draw(random, (48, 272), E4M3)
     layer = ltbind.Linear(gpu.put(w), input_mode=mode.name, out_dtype="float32")
-    if mode.block != (1, 32):
+    if mode.block != (1, 64):
         for call in (layer, lambda x: ltbind.quantize(x, "e4m3", mode=mode.name)):
             with pytest.raises(ltbind.UnsupportedError, match="no kernel that quantises"):
                 call(gpu.put(x))
         return
     values, scale = map(gpu.get, ltbind.quantize(gpu.put(x), "e4m3", mode=mode.name))
-    seen = values.astype("f8") * scale.repeat(32, 1)[:, :272]
+    seen = values.astype("f8") * scale.repeat(64, 1)[:, :272]
     assert np.abs(seen - x.astype("f8")).max() <= np.abs(x.astype("f8")).max() / 16
     assert_close(gpu.get(layer(gpu.put(x))), seen @ w.astype("f8").T)
 

@@ -4,9 +4,7 @@ On a GPU each variant takes a second to compile. So a case runs on Hopper and on
 tests share their types where they can. The emulator takes every combination.
 """
 
-from contextlib import contextmanager
 from itertools import cycle, product
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -21,7 +19,6 @@ from ltbind._kernels.tiled.tiling import Operands
 from ltbind._product import multiply
 from ltbind._product.options import ProductOptions
 from ltbind._product.product import Product
-from ltbind._runtime.device import context
 from ltbind._runtime.plan import planning
 from ltbind._runtime.plan.dispatcher import dispatcher_for
 from tests.support import reference, tiled_problems
@@ -37,6 +34,7 @@ from tests.support.tiled_problems import (
     Dense,
     Operand,
     on_tiled_kernel,
+    on_tiling,
 )
 
 HOPPER = None  # the card that the tests run on
@@ -145,17 +143,6 @@ def with_kinds_in_turn(tilings, kinds_of, card):
         kind = kinds[i % len(kinds)]
         cases.append(pytest.param(tiling, kind, card, id=f"{tuple(tiling)}-{kind}-{card}"))
     return cases
-
-
-@contextmanager
-def on_tiling(tiling, card):
-    """With one multiprocessor, so that a block which may take several jobs does."""
-    with (
-        on_tiled_kernel(card),
-        patch("ltbind._product.routes.tiled.fastest_tiling", lambda *_: tiling),
-        patch.object(context.state.device(), "sm_count", 1),
-    ):
-        yield
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,11 @@ import sys
 
 import pytest
 
+from ltbind import lt
 from ltbind._binding.generated import nvrtc_api as nvrtc
 from ltbind._commands.check.trial import Wrong
+from ltbind.testing._lt import matmul, rules
+from ltbind.testing._lt.library import NOT_SUPPORTED
 from tests.other_cards import double, judging
 from tests.other_cards.__main__ import tasks_for
 from tests.support.posing import posing
@@ -94,6 +97,56 @@ def test_only_a_skipped_kernel_excuses_a_wrong_number(monkeypatch, error, skips,
                 judging.judged("A100", run)
         with pytest.raises(RuntimeError, match="sees no B200"):
             judging.judged("B200", run)
+
+
+@pytest.mark.parametrize("name", ["mxfp8/epilogue", "nvfp4/batches", "nvfp4/linear/40"])
+def test_a_self_check_whose_kernel_is_skipped_does_not_hide_the_library(monkeypatch, name):
+    skipped = []
+    monkeypatch.setattr(matmul, "_run", lambda gpu, call, *_: skipped.append(call))
+    monkeypatch.setattr(double, "skipped_launches", lambda: len(skipped))
+    monkeypatch.setattr(double, "load_own_kernels", lambda: None)
+    with posing((10, 0)):
+        assert judging.CheckCase("B200", name)() == judging.PLANNED
+    *checks, own = skipped
+    assert checks and own.is_microscaled and own.d.rows == 328
+
+
+@pytest.fixture
+def no_skips(monkeypatch):
+    monkeypatch.setattr(double, "skipped_launches", lambda: 0)
+    monkeypatch.setattr(double, "load_own_kernels", lambda: None)
+
+
+@pytest.mark.parametrize(
+    "is_refused",
+    [lambda call: True, lambda call: call.d.rows == 328, lambda call: call.desc.bias],
+    ids=["the self-check", "the product", "its epilogue"],
+)
+def test_no_other_route_hides_that_a_b200_refuses_a_descriptor(monkeypatch, no_skips, is_refused):
+    check = rules.check
+
+    def check_more(call):
+        check(call)
+        rules.require(not (call.is_microscaled and is_refused(call)), NOT_SUPPORTED, "no")
+
+    monkeypatch.setattr(rules, "check", check_more)
+    with posing((10, 0)), pytest.raises(RuntimeError, match=r"no algorithm for m=169 .*e2m1"):
+        judging.CheckCase("B200", "nvfp4/epilogue")()
+    with posing((12, 0)):
+        assert judging.CheckCase("RTX5090", "nvfp4/epilogue")() == judging.RIGHT
+
+
+def test_nor_that_its_self_check_fails(no_skips):
+    with posing((10, 0)) as gpu:
+        gpu.emulation.fail("cublasLtMatmul", lt.Status.INVALID_VALUE)
+        with pytest.raises(RuntimeWarning, match="failed with INVALID_VALUE"):
+            judging.CheckCase("B200", "mxfp8/plain")()
+
+
+def test_words_choose_among_the_tasks():
+    names = list(map(str, tasks_for("B200", 0, 16, words=("nvfp4", "microscaled"))))
+    assert {"check nvfp4/plain", "check nvfp4-rows", "microscaled 1"} <= set(names)
+    assert all("nvfp4" in name or "microscaled" in name for name in names)
 
 
 def test_every_case_of_the_check_is_a_task():

@@ -24,6 +24,7 @@ RARITY = {
     "sums": 1,
     "layers": 8,
     "tiled": 8,
+    "microscaled": 8,
     "training": 8,
     "grouped": 8,
     "mixtures": 16,

@@ -9,6 +9,7 @@ import ltbind
 from ltbind._runtime.device import context
 from tests.support import (
     grouped_problems,
+    microscaled_problems,
     mixture_problems,
     operators,
     problems,
@@ -51,6 +52,14 @@ def tiled(gpu, seed):
         return "refused"
     random = np.random.default_rng([5, seed])
     return tiled_problems.check(gpu, random, _older_gpu(random))
+
+
+def microscaled(gpu, seed):
+    """MXFP8, MXFP4 and NVFP4 on each portable route, as this GPU and as older ones."""
+    if context.state.device().capability < (8, 0):
+        return "refused"
+    random = np.random.default_rng([6, seed])
+    return microscaled_problems.check(gpu, random, _older_gpu(random))
 
 
 def _older_gpu(random):
@@ -123,6 +132,7 @@ FAMILIES = {
         products,
         layers,
         tiled,
+        microscaled,
         sums,
         tuned,
         training,

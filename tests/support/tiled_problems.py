@@ -2,12 +2,14 @@
 
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 
 import ltbind
 from ltbind._product.choose import forced
 from ltbind._product.routes.tiled import GroupedTiled, Tiled
+from ltbind._runtime.device import context
 from scripts.posing import as_gpu
 from tests.support import reference
 from tests.support.drawing import chance, laid_out, pick
@@ -39,6 +41,17 @@ _ALPHA, _BETA, _SCALE_C, _SCALE_D = 0.75, -3, -0.5, 0.5
 def on_tiled_kernel(capability=None):
     """`capability` is that of another GPU to pose as, which gets the portable form."""
     with as_gpu(capability) if capability else nullcontext(), forced(Tiled, GroupedTiled):
+        yield
+
+
+@contextmanager
+def on_tiling(tiling, card):
+    """With one multiprocessor, so that a block which may take several jobs does."""
+    with (
+        on_tiled_kernel(card),
+        patch("ltbind._product.routes.tiled.fastest_tiling", lambda *_: tiling),
+        patch.object(context.state.device(), "sm_count", 1),
+    ):
         yield
 
 

@@ -83,7 +83,11 @@ def write_compressed_tensors(model, folder, preset):
     """Quantise `model` in place with compressed-tensors, which also writes the files."""
     library = pytest.importorskip("compressed_tensors")
     from compressed_tensors import quantization
-    from compressed_tensors.quantization.utils import calculate_qparams, is_module_quantized
+    from compressed_tensors.quantization.utils import (
+        calculate_qparams,
+        generate_gparam,
+        is_module_quantized,
+    )
 
     groups = {preset: ["Linear"]} if isinstance(preset, str) else preset
     config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
@@ -99,9 +103,17 @@ def write_compressed_tensors(model, folder, preset):
             largest = torch.nn.functional.max_pool2d(largest[None], 128, ceil_mode=True)[0]
         elif arguments.strategy == "channel":
             largest = largest.amax(1, keepdim=True)
+        elif arguments.group_size:
+            largest = largest.unflatten(1, (-1, arguments.group_size)).amax(2)
         else:
             largest = largest.max()
-        layer.weight_scale.data.copy_(calculate_qparams(-largest, largest, arguments)[0])
+        divisor = getattr(layer, "weight_global_scale", None)
+        if divisor is not None:
+            divisor.data.copy_(generate_gparam(-largest.max(), largest.max()))
+        layer.weight_scale.data.copy_(calculate_qparams(-largest, largest, arguments, divisor)[0])
+        if hasattr(layer, "input_global_scale"):
+            largest = inputs[layer][0].abs().max()
+            layer.input_global_scale.data.copy_(generate_gparam(-largest, largest))
         if hasattr(layer, "input_scale"):
             largest = inputs[layer][0].abs().max()
             arguments = layer.quantization_scheme.input_activations

@@ -43,13 +43,14 @@ def check_training(rank, wrap):
 
 
 @torch.no_grad()
-def check_8_bit_weights_under_fsdp():
+def check_quantized_weights_under_fsdp(format, bits):
     def network():
-        return ltbind.torch.convert(nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 16)))
+        layers = nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 16)
+        return ltbind.torch.convert(nn.Sequential(*layers), format)
 
     alone, x = network(), torch.randn(3, 32)
     shared, other = sharded(copy.deepcopy(alone)), sharded(network())
-    assert shared[0].weight_values.to_local().nbytes == 48 * 32 // 2
+    assert shared[0].weight_values.to_local().nbytes == 48 * 32 * bits // 8 // 2
     assert shared[0].weight.shape == (48, 32) and not shared.state_dict()["0.weight"].numel()
     with pytest.raises(TypeError, match="sharded by FSDP"):
         shared[0].weight.sum()
@@ -76,5 +77,6 @@ if __name__ == "__main__":
         check_training(rank, sharded)
         check_8_bit_weights_that_fsdp_leaves_whole()
         if torch.__version__ >= "2.13":  # 2.11 shards no parameter of integers
-            check_8_bit_weights_under_fsdp()
+            check_quantized_weights_under_fsdp("fp8", bits=8)
+            check_quantized_weights_under_fsdp("nvfp4", bits=4)
     distributed.destroy_process_group()

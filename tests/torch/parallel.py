@@ -122,7 +122,10 @@ def assert_each_way_in(kind, formats, *, experts=False):
         assert_is_a_share(convert(load(folder, **shared()), format), whole, format)
         if kind != "gpt_oss":  # whose experts compressed-tensors cannot hold
             on_one_rank(lambda whole=whole, saved=saved: save_pretrained(whole, saved))
-            assert_is_a_share(from_pretrained(saved, **shared(experts=experts)), whole, format)
+            options = shared(experts=experts)
+            if format in ("mxfp8", "nvfp4"):  # or the card would choose
+                options["quantization_config"] = QuantizationConfig(format)
+            assert_is_a_share(from_pretrained(saved, **options), whole, format)
 
 
 def check_a_dense_model():
@@ -131,6 +134,38 @@ def check_a_dense_model():
 
 def check_a_mixture():
     assert_each_way_in("mixtral", ["fp8", "fp8-tensor", "fp8-block-weight"], experts=True)
+
+
+def check_microscaled_models():
+    assert_each_way_in("llama", ["mxfp8", "mxfp4-weight", "nvfp4-weight"])
+    assert_each_way_in("mixtral", ["nvfp4-weight"], experts=True)
+
+
+def check_microscaled_blocks_are_not_cut():
+    for format, width, block in (("mxfp4-weight", 96, "1x32"), ("nvfp4-weight", 34, "1x16")):
+        folder, saved = plain("llama", intermediate_size=width), FOLDER / f"cut-{format}"
+        whole = load(folder, format)
+        on_one_rank(lambda whole=whole, saved=saved: save_pretrained(whole, saved))
+        message = rf"{width} inputs of model\.layers\.0\.mlp\.down_proj\.weight in 2 .* {block}"
+        with pytest.raises(ValueError, match=message):
+            convert(load(folder, **shared()), format)
+        with pytest.raises(ValueError, match=message):
+            load(folder, format, **shared())
+        with pytest.raises(ValueError, match=message):
+            from_pretrained(saved, **shared())
+
+
+def check_microscaled_models_are_gathered_and_restored():
+    for kind in ("llama", "mixtral"):
+        folder, saved = plain(kind), FOLDER / f"{kind}-4-bits"
+        model = load(folder, "nvfp4-weight", **shared(experts=kind == "mixtral"))
+        whole = load(folder, "nvfp4-weight")
+        model.load_state_dict({key: x.clone() for key, x in model.state_dict().items()})
+        save_pretrained(model, saved)
+        states = (plain_state(x) for x in (from_pretrained(saved, DEVICE), whole))
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+        if kind == "llama":
+            assert error(hidden(restore(model)), hidden(restore(whole))) < 0.02
 
 
 def check_transposed_experts():

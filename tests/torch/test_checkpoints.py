@@ -261,7 +261,7 @@ def group(**changes):
 BAD_CONFIGS = [
     (None, "is not quantised.*ltbind.torch.convert"),
     ({"quant_method": "awq"}, "quant_method='awq'"),
-    ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo='NVFP4'"),
+    ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo='NVFP4_AWQ'"),
     ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"weight_block_size=\[64, 64\]"),
     ({"quant_method": "fp8", "activation_scheme": "tensor"}, "activation_scheme='tensor'"),
     ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype='fp4'"),
@@ -280,9 +280,9 @@ BAD_CONFIGS = [
     (group(input_activations={"symmetric": False}), "symmetric=False.*zero points"),
     (group(input_activations={"strategy": "tensor"}), "inputs with tensor scales"),
     (group(output_activations={"num_bits": 8}), "output_activations"),
-    (group(targets=["re:.*attn"]), "down_proj is in 8 bits, but the config does not target it"),
+    (group(targets=["re:.*attn"]), "down_proj is quantised, but the config does not target it"),
     (group(targets=["re:("]), "malformed"),
-    (group() | {"ignore": [DOWN]}, "down_proj is in 8 bits"),
+    (group() | {"ignore": [DOWN]}, "down_proj is quantised"),
     (group() | {"transform_config": {"config_groups": {}}}, "transform_config"),
     (group() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
 ]
@@ -475,7 +475,7 @@ def test_models_that_are_not_saved(torch, device, tmp_path):
     adapted.model.layers[0].mlp.adapter = torch.nn.Linear(2, 2)
     for model, message in [
         (torch.nn.Linear(2, 2), "takes a transformers model"),
-        (checkpoints.tiny(), "no 8-bit layer"),
+        (checkpoints.tiny(), "no quantised layer"),
         (convert(checkpoints.tiny().to(device), "fp8", train=True), "train=True"),
         (convert(checkpoints.tiny("GPT2LMHeadModel").to(device), "fp8"), "c_attn was a Conv1D"),
         (adapted, "no place for .*adapter"),

@@ -31,7 +31,7 @@ def compiled(model, device, **options):
     return torch.compile(model, fullgraph=True, backend=backend, **options)
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp8-block", "int8-weight"])
+@pytest.mark.parametrize("format", ["fp8", "fp8-block", "int8-weight", "nvfp4", "mxfp4-weight"])
 @torch.no_grad()
 def test_one_graph_serves_any_row_count(device, format):
     model = network(device, format)
@@ -44,7 +44,9 @@ def test_one_graph_serves_any_row_count(device, format):
 
 
 @pytest.mark.parametrize(
-    ("format", "train"), [("fp8", False)] + [(format, True) for format in TRAINED]
+    ("format", "train"),
+    [("fp8", False), ("nvfp4-weight", False), ("mxfp8", False)]
+    + [(format, True) for format in TRAINED],
 )
 def test_gradients_compile(device, format, train):
     model = network(device, format, train=train)
@@ -82,7 +84,13 @@ def quantisations(model, *given, **options):
 
 @pytest.mark.parametrize(
     ("format", "leading", "count"),
-    [("fp8", (2, 70), 1), ("int8", (99,), 1), ("fp8", (8,), 0), ("fp8-block", (99,), 0)],
+    [
+        ("fp8", (2, 70), 1),
+        ("int8", (99,), 1),
+        ("fp8", (8,), 0),
+        ("fp8-block", (99,), 0),
+        ("mxfp8", (99,), 0),
+    ],
 )
 @torch.inference_mode()
 def test_inductor_quantises_an_input_once_for_all_its_layers(device, format, leading, count):
@@ -156,9 +164,10 @@ def test_an_exported_program_refuses_integers(device, format):
         program(x.to(torch.int8))
 
 
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 @torch.no_grad()
-def test_aot_inductor_is_right_or_refused(device, tmp_path):
-    model, x = network(device), inputs(device, 40)
+def test_aot_inductor_is_right_or_refused(device, tmp_path, format):
+    model, x = network(device, format), inputs(device, 40)
     program, path = torch.export.export(model, (x,)), str(tmp_path / "model.pt2")
     if torch.__version__ < "2.13":
         with pytest.raises(RuntimeError, match="AOTInductor needs torch"):
@@ -169,10 +178,14 @@ def test_aot_inductor_is_right_or_refused(device, tmp_path):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_export_saves_and_loads(device, strict, tmp_path):
-    model, shapes = network(device), ({0: torch.export.Dim("rows")},)
+@pytest.mark.parametrize(
+    ("format", "operator"),
+    [("fp8", "linear"), ("mxfp4-weight", "linear"), ("nvfp4", "nvfp4_linear")],
+)
+def test_export_saves_and_loads(device, strict, tmp_path, format, operator):
+    model, shapes = network(device, format), ({0: torch.export.Dim("rows")},)
     program = torch.export.export(model, (inputs(device, 8),), dynamic_shapes=shapes, strict=strict)
-    assert "ltbind.linear" in str(program.graph)
+    assert f"ltbind.{operator}" in str(program.graph)
     torch.export.save(program, tmp_path / "model.pt2")
     x = inputs(device, 50)
     assert torch.equal(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
@@ -186,7 +199,9 @@ def test_make_fx_sees_the_operator(device):
     assert torch.equal(make_fx(model)(inputs(device, 5))(x), model(x))
 
 
-@pytest.mark.parametrize("format", [*TRAINED, "int8", "fp8-weight", "int8-weight"])
+@pytest.mark.parametrize(
+    "format", [*TRAINED, "int8", "fp8-weight", "int8-weight", *tiny.MICROSCALED]
+)
 def test_opcheck_of_a_frozen_layer(device, format):
     layer, x = network(device, format)[0], inputs(device, 2, 9).requires_grad_()
     arguments = (
@@ -198,7 +213,10 @@ def test_opcheck_of_a_frozen_layer(device, format):
         format,
         x.dtype,
     )
-    torch.library.opcheck(torch.ops.ltbind.linear.default, arguments)
+    operator = torch.ops.ltbind.linear
+    if format.startswith("nvfp4"):
+        operator, arguments = torch.ops.ltbind.nvfp4_linear, (*arguments, layer.weight_global_scale)
+    torch.library.opcheck(operator.default, arguments)
 
 
 @pytest.mark.parametrize("format", TRAINED)
@@ -230,7 +248,7 @@ def test_generate_with_a_static_cache(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["fp8", "fp8-block", "int8-weight"])
+@pytest.mark.parametrize("format", ["fp8", "fp8-block", "int8-weight", *tiny.MICROSCALED])
 @pytest.mark.parametrize("rows", [1, 96])
 @torch.no_grad()
 def test_graphs_follow_the_input_and_the_weight(format, rows):

@@ -27,7 +27,7 @@ def test_bad_arguments_are_named(device):
     x = torch.ones(4, 16, device=device)
     values, scale = ltbind.quantize(x, "e4m3", mode="vector")
     with pytest.raises(TypeError, match="dequantised to"):
-        ltbind.dequantize(values, scale, mode="vector", dtype="float32")
+        ltbind.dequantize(values, scale, mode="vector", dtype="float64")
     with pytest.raises(TypeError, match="values has dtype float32"):
         ltbind.dequantize(x, scale, mode="vector")
     with pytest.raises(ValueError, match="needs one element"):

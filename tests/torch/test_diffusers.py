@@ -124,6 +124,24 @@ def test_it_is_saved_and_loaded(device, tmp_path, make):
         type(model).from_pretrained(tmp_path / "transformer")
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4-weight", "mxfp8-weight"])
+@torch.no_grad()
+def test_a_microscaled_model_is_loaded_saved_and_offloaded(device, tmp_path, format):
+    original, config = flux().to(device), QuantizationConfig(format)
+    original.save_pretrained(tmp_path / "plain")
+    model = from_pretrained(tmp_path / "plain", device, quantization_config=config)
+    unrounded, expected = sample(pipeline(original), device), sample(pipeline(model), device)
+    assert_same_bits(model, convert(original, format))
+    assert 0 < error(expected, unrounded) < 0.3
+    save_pretrained(model, tmp_path / "saved")
+    assert (f"{QUERY}.weight_packed" in stored(tmp_path / "saved")) == ("fp4" in format)
+    loaded = from_pretrained(tmp_path / "saved", "cpu", quantization_config=config)
+    assert_same_bits(loaded, model)
+    pipe = pipeline(loaded)
+    by_leaf(pipe, device)
+    assert torch.equal(sample(pipe, device), expected)
+
+
 def test_diffusers_own_save_is_refused_until_the_model_is_restored(tmp_path):
     save_pretrained(convert(flux(), "int8"), tmp_path / "int8")
     for model in (convert(flux()), from_pretrained(tmp_path / "int8", "cpu")):
@@ -132,7 +150,7 @@ def test_diffusers_own_save_is_refused_until_the_model_is_restored(tmp_path):
                 model.save_pretrained(tmp_path / "plain", safe_serialization=safe)
         restore(model).save_pretrained(tmp_path / "plain")
         assert_same_bits(type(model).from_pretrained(tmp_path / "plain", dtype=model.dtype), model)
-    with pytest.raises(FileExistsError, match="not part of an 8-bit checkpoint"):
+    with pytest.raises(FileExistsError, match="not part of a quantised checkpoint"):
         save_pretrained(convert(model), tmp_path / "plain")
 
 

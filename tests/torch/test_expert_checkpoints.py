@@ -42,7 +42,7 @@ def write_checkpoint(model, folder, format, settings):
     model.save_pretrained(folder)
     tensors, layer_format = checkpoints.stored(folder), FORMATS[format]
     for key in [key for key in tensors if ".experts." in key]:
-        tensors[key], tensors[f"{key}_scale_inv"] = layer_format.quantized(tensors[key])
+        tensors[key], tensors[f"{key}_scale_inv"], _ = layer_format.quantized(tensors[key])
         if settings.get("activation_scheme") == "static":
             tensors[key.replace(".weight", ".input_scale")] = torch.ones(())
     checkpoints.edit_tensors(folder, tensors)
@@ -107,7 +107,9 @@ def write_stacks(model, folder, stored, *, transposed=False, **settings):
     changes = {}
     for key, weight in checkpoints.stored(folder).items():
         if weight.ndim == 3:
-            values, scale = layer_format.quantized(weight.mT if experts.is_transposed else weight)
+            values, scale, _ = layer_format.quantized(
+                weight.mT if experts.is_transposed else weight
+            )
             if transposed != experts.is_transposed:
                 values = values.mT
                 scale = scale.mT if scale.ndim == 3 else scale
@@ -260,7 +262,7 @@ def as_layers(key, stack):
     for i, expert in enumerate(stack):
         for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
             stored = f"{module}.{i}.{part}_proj"
-            values, scale = FORMATS["fp8"].quantized(weight)
+            values, scale, _ = FORMATS["fp8"].quantized(weight)
             tensors |= {f"{stored}.weight": values, f"{stored}.weight_scale": scale.flatten()}
     return tensors
 

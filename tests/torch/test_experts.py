@@ -16,10 +16,10 @@ from ltbind.torch._formats import FORMATS
 from ltbind.torch.layers import grouped
 from tests.torch import tiny
 from tests.torch.mixtures import experts_of, mixture, routed
-from tests.torch.tiny import error
+from tests.torch.tiny import EIGHT_BIT, error
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", EIGHT_BIT)
 @pytest.mark.parametrize(("kind", "tokens"), [("mixtral", 300), ("qwen3_moe", 1), ("gpt_oss", 9)])
 def test_experts_compute_what_they_did_and_pass_gradients(device, format, kind, tokens):
     original = experts_of(mixture(kind, device))
@@ -90,13 +90,16 @@ def test_without_gradients_the_layer_is_one_call_that_agrees(device, format, tok
     experts = convert(experts_of(mixture("mixtral", device)), format)
     x, chosen, weights = routed(device, tokens)
     chosen[1::3, 0] = 4  # an expert of another rank
-    assert operators_of(experts, x, chosen, weights) == ["mixture"]
+    prefix = "nvfp4_" if format.startswith("nvfp4") else ""
+    assert operators_of(experts, x, chosen, weights) == [f"{prefix}mixture"]
     fused = experts(x, chosen, weights)
     assert fused.shape == x.shape and fused.dtype is x.dtype
     if tokens:
         weights.requires_grad_()
-        assert operators_of(experts, x, chosen, weights) == ["grouped_linear"] * 2
-        assert error(fused, experts(x, chosen, weights)) < (0.01 if "weight" in format else 0.04)
+        assert operators_of(experts, x, chosen, weights) == [f"{prefix}grouped_linear"] * 2
+        # A last bit of the hidden values may move them, or their scales, by a step of the format.
+        step = 0.15 if format == "nvfp4" else 0.04
+        assert error(fused, experts(x, chosen, weights)) < (0.01 if "weight" in format else step)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
@@ -170,11 +173,43 @@ def test_the_one_call_compiles_and_exports(device):
     torch.library.opcheck(torch.ops.ltbind.mixture, arguments)
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp8-tensor", "fp8-block"])
+@pytest.mark.parametrize("format", ["mxfp4-weight", "nvfp4-weight"])
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_4_bit_experts_compile_and_export(device, kind, format):
+    experts = convert(experts_of(mixture(kind, device)), format).requires_grad_(False)
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    torch.compiler.reset()
+    fast = torch.compile(experts, fullgraph=True, dynamic=True, backend=backend)
+    x, chosen, weights = routed(device, 20)
+    assert error(fast(x, chosen, weights), experts(x, chosen, weights)) < 0.01
+    program = torch.export.export(experts, (x, chosen, weights)).module()
+    wanted = x.requires_grad_(), weights.requires_grad_()
+    expected = torch.autograd.grad(experts(x, chosen, weights).sum(), wanted)
+    for own in (fast, program):
+        found = torch.autograd.grad(own(x, chosen, weights).sum(), wanted)
+        assert max(map(error, found, expected)) < 0.02
+
+
+def test_opcheck_of_nvfp4_experts(device):
+    experts = convert(experts_of(mixture("mixtral", device)), "nvfp4-weight")
+    up = experts.gate_up_proj_values.view(torch.int8), experts.gate_up_proj_scale
+    down = experts.down_proj_values.view(torch.int8), experts.down_proj_scale
+    wholes = experts.gate_up_proj_global_scale, experts.down_proj_global_scale
+    x, *routing = routed(device, 20)
+    offsets, options = torch.tensor([3, 3, 9, 20], device=device), (experts.format, x.dtype)
+    check, operators = torch.library.opcheck, torch.ops.ltbind
+    check(operators.nvfp4_grouped_gradient, (x, *down, offsets, experts.format, wholes[1]))
+    check(operators.nvfp4_grouped_linear, (x.requires_grad_(), *up, offsets, *options, wholes[0]))
+    check(operators.nvfp4_mixture, (x, *routing, *up, *down, "swiglu", *options, *wholes))
+
+
+@pytest.mark.parametrize(
+    "format", ["fp8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp4-weight", "nvfp4"]
+)
 @pytest.mark.parametrize("columns", [32, 256])
 def test_the_backward_pass_widens_a_part_at_a_time(device, monkeypatch, format, columns):
     weight = torch.randn(3, 200, 400, device=device) * torch.arange(1, 401, device=device)
-    values, scale = FORMATS[format].quantized(weight)
+    values, scale, global_scale = FORMATS[format].quantized(weight)
     dy = torch.randn(20, 200, device=device, dtype=torch.bfloat16)
     arguments = (
         dy,
@@ -183,11 +218,10 @@ def test_the_backward_pass_widens_a_part_at_a_time(device, monkeypatch, format, 
         torch.tensor([3, 3, 18], device=device),
         format,
     )
-    whole, sizes, multiply = (
-        torch.ops.ltbind.grouped_gradient(*arguments),
-        [],
-        ltbind.grouped_matmul,
-    )
+    gradient = torch.ops.ltbind.grouped_gradient
+    if global_scale is not None:
+        gradient, arguments = torch.ops.ltbind.nvfp4_grouped_gradient, (*arguments, global_scale)
+    whole, sizes, multiply = gradient(*arguments), [], ltbind.grouped_matmul
 
     def noted(x, w, *others, **options):
         sizes.append(w.nbytes)
@@ -196,7 +230,7 @@ def test_the_backward_pass_widens_a_part_at_a_time(device, monkeypatch, format, 
     limit = 3 * 200 * columns * dy.itemsize
     monkeypatch.setattr(grouped, "_WIDENED_BYTES", limit)
     monkeypatch.setattr(ltbind, "grouped_matmul", noted)
-    assert error(torch.ops.ltbind.grouped_gradient(*arguments), whole) < 4e-3
+    assert error(gradient(*arguments), whole) < 4e-3
     assert max(sizes) == limit
 
 
@@ -220,7 +254,7 @@ def test_a_stored_adapter_on_experts_is_not_loaded_in_part(tmp_path):
         peft.PeftModel.from_pretrained(convert(mixture("mixtral", "cpu")), tmp_path)
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp8-tensor", "fp8-block", "int8"])
+@pytest.mark.parametrize("format", ["fp8", "fp8-tensor", "fp8-block", "int8", "mxfp8", "nvfp4"])
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 def test_a_stack_is_quantised_one_expert_at_a_time(device, kind, format):
     experts, sizes = experts_of(mixture(kind, device)), []
@@ -237,7 +271,7 @@ def test_a_stack_is_quantised_one_expert_at_a_time(device, kind, format):
     with Watch():
         convert(experts, format)
     assert max(sizes) == stack[0].numel()
-    for (values, scale), own, own_scale in zip(
+    for (values, scale, _), own, own_scale in zip(
         alone, experts.gate_up_proj_values, experts.gate_up_proj_scale, strict=True
     ):
         assert torch.equal(values.view(own.dtype), own) and torch.equal(scale, own_scale)

@@ -12,7 +12,7 @@ from torch import nn
 import ltbind
 from ltbind.torch import Linear, convert, plain_state, restore
 from ltbind.torch._formats import FORMATS
-from tests.torch.tiny import error, rounded
+from tests.torch.tiny import EIGHT_BIT, error, rounded
 
 each_format = pytest.mark.parametrize("format", FORMATS)
 FP8 = torch.float8_e4m3fn
@@ -30,20 +30,18 @@ def test_it_multiplies_what_its_format_says(device, format, leading, sizes):
     x = torch.randn(*leading, sizes[0], device=device, dtype=torch.bfloat16)
     rows = x.reshape(-1, sizes[0])
     rows = (
-        rounded(rows, layer_format.dtype, layer_format.input_mode)
+        rounded(rows, layer_format.element, layer_format.input_mode)
         if layer_format.input_mode
         else rows.double()
     )
-    expected = (
-        rows @ rounded(layer.weight, layer_format.dtype, layer_format.weight_mode).T
-        + layer.bias.double()
-    )
+    weight = rounded(layer.weight, layer_format.element, layer_format.weight_mode, is_weight=True)
+    expected = rows @ weight.T + layer.bias.double()
     y = convert(layer, format)(x)
     assert (y.dtype, y.shape) == (x.dtype, (*leading, sizes[1]))
     assert error(y, expected.view(y.shape)) < 4e-3
 
 
-@each_format
+@pytest.mark.parametrize("format", EIGHT_BIT)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_its_weight_is_what_quantize_gives(device, format, dtype):
     layer, layer_format = plain(device, dtype).requires_grad_(False), FORMATS[format]
@@ -89,7 +87,7 @@ def test_a_cast_spares_the_weight_and_the_scales(device, format, cast):
     before = copy.deepcopy(layer.state_dict())
     cast(layer).to(device)
     assert (layer.compute_dtype, layer.bias.dtype) == (torch.float16, torch.float16)
-    for name in ("weight_values", "weight_scale"):
+    for name in before.keys() - {"weight", "bias"}:
         own = getattr(layer, name)
         assert own.dtype == before[name].dtype and own.device.type == device
         assert torch.equal(own.cpu().float(), before[name].float())
@@ -102,7 +100,7 @@ def test_autocast_chooses_the_result_s_dtype(device, format):
     expected = layer(x)
     with torch.autocast(device, torch.bfloat16):
         y = convert(layer, format)(x.requires_grad_())
-    assert y.dtype == torch.bfloat16 and error(y, expected) < 0.05
+    assert y.dtype == torch.bfloat16 and error(y, expected) < (0.16 if "fp4" in format else 0.05)
     y.sum().backward()
     assert x.grad.dtype == layer.bias.grad.dtype == torch.float32
 
@@ -220,15 +218,16 @@ each_journey = pytest.mark.parametrize(
 
 
 @each_journey
-def test_a_state_gives_a_plain_layer_the_weight_and_stays_small(device, journey):
-    layer, other = convert(plain(device), "int8"), plain(device)
+@pytest.mark.parametrize(("format", "size"), [("int8", 1.2), ("nvfp4", 0.7)])
+def test_a_state_gives_a_plain_layer_the_weight_and_stays_small(device, journey, format, size):
+    layer, other = convert(plain(device), format), plain(device)
     state = journey(layer.state_dict())
     other.load_state_dict(state, strict=False)
     assert torch.equal(other.weight, restore(copy.deepcopy(layer)).weight)
     assert isinstance(state["weight"], ltbind.torch.Weight)
     file = io.BytesIO()
     torch.save(layer.state_dict(), file)
-    assert file.tell() < 1.2 * 272 * 136
+    assert file.tell() < size * 272 * 136
 
 
 @each_journey

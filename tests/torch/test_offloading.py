@@ -1,5 +1,6 @@
 """Converted models under accelerate's offloading."""
 
+import copy
 from pathlib import Path
 
 import accelerate
@@ -35,21 +36,22 @@ def dispatched(model, device, folder):
 
 
 @pytest.mark.parametrize("offload", [to_cpu, with_buffers, by_block, to_disk, dispatched])
-@pytest.mark.parametrize("format", ["fp8", "int8"])
+@pytest.mark.parametrize("format", ["fp8", "int8", "nvfp4-weight"])
+@pytest.mark.filterwarnings("ignore:ltbind can run this checkpoint")
 @torch.no_grad()
 def test_an_offloaded_model_runs_and_saves_but_is_not_restored(device, tmp_path, offload, format):
     model, ids = convert(mixture("mixtral", device), format), tiny.tokens(device)
     expected = model(ids).logits
-    state = {key: x.cpu() for key, x in ltbind.torch.plain_state(model).items()}
+    in_memory = copy.deepcopy(model)
     offload(model.cpu(), device, tmp_path / "offloaded")
     assert model.model.layers[0].self_attn.q_proj.weight_values.is_meta
     with pytest.raises(ValueError, match=r"q_proj is offloaded\. Restore before offloading"):
         restore(model)
     assert torch.equal(model(ids).logits, expected) and torch.equal(model(ids).logits, expected)
-    if format == "fp8":
+    if format != "int8":
         ltbind.torch.save_pretrained(model, tmp_path / "saved")
         loaded = ltbind.torch.from_pretrained(tmp_path / "saved", "cpu")
-        torch.testing.assert_close(ltbind.torch.plain_state(loaded), state, rtol=0, atol=0)
+        tiny.assert_same_numbers(loaded, in_memory)
 
 
 @pytest.mark.parametrize("offload", [to_cpu, by_block])
@@ -73,7 +75,7 @@ def test_an_offloaded_state_has_no_other_tensor_under_a_weight_s_name(tmp_path, 
     accelerate.utils.offload_state_dict(tmp_path, layer.state_dict())
     offloaded = accelerate.utils.OffloadedWeightsLoader(save_folder=tmp_path)
     assert torch.equal(offloaded["weight_values"], layer.weight_values)
-    with pytest.raises((TypeError, ValueError), match=r"an 8-bit weight|greater than file size"):
+    with pytest.raises((TypeError, ValueError), match=r"a quantised weight|greater than file size"):
         offloaded["weight"]
 
 

@@ -35,7 +35,7 @@ def write(model, folder, format="fp8", layers="_proj.weight", scale="weight_scal
     for key, weight in stored(folder).items():
         if key.endswith(layers) and "layers." in key:
             scale_key = key.replace(".weight", f".{scale}")
-            changes[key], changes[scale_key] = FORMATS[format].quantized(weight)
+            changes[key], changes[scale_key], _ = FORMATS[format].quantized(weight)
     edit_tensors(folder, changes)
     edit_config(folder, **config)
     return changes

@@ -194,7 +194,7 @@ def test_bad_settings_are_refused(plain):
 
 def test_8_bits_that_transformers_does_not_know_are_not_quantised_again(tmp_path):
     checkpoints.write_modelopt(checkpoints.tiny(), tmp_path, "FP8")
-    with pytest.raises(ValueError, match=r"in 8 bits already.*ltbind\.torch\.from_pretrained"):
+    with pytest.raises(ValueError, match=r"quantised already.*ltbind\.torch\.from_pretrained"):
         quantized(tmp_path)
     with pytest.raises(ValueError, match="quantised already"):
         ltbind.torch.from_pretrained(tmp_path, quantization_config=QuantizationConfig())

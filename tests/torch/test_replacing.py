@@ -71,7 +71,7 @@ def test_unquantised_weights_are_never_replaced(tmp_path, write):
     model = tiny.llama()
     write(model, tmp_path)
     before = contents(tmp_path)
-    with pytest.raises(FileExistsError, match=r"model.* is not part of an 8-bit checkpoint"):
+    with pytest.raises(FileExistsError, match=r"model.* is not part of a quantised checkpoint"):
         save_pretrained(convert(model), tmp_path)
     assert contents(tmp_path) == before
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import ltbind.torch
 from ltbind.torch._formats import FORMATS
-from tests.torch.tiny import error
+from tests.torch.tiny import EIGHT_BIT, error
 
 STORED = Path(__file__).with_name("stored")
 X = torch.linspace(-2, 2, 3 * 144).reshape(3, 144).bfloat16()
@@ -29,7 +29,7 @@ def check(emulated):
     return close
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", EIGHT_BIT)
 def test_states_and_pickles(check, format):
     layers = nn.Linear(144, 48), nn.GELU(), nn.Linear(48, 16, bias=False)
     model = ltbind.torch.convert(nn.Sequential(*layers).bfloat16(), format)
@@ -44,7 +44,7 @@ def test_states_and_pickles(check, format):
     assert not pickled._load_state_dict_pre_hooks
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", EIGHT_BIT)
 def test_a_state_with_a_layer_that_convert_now_leaves(format):
     layers = nn.Linear(144, 48), nn.GELU(), nn.Linear(48, 16, bias=False)
     model = ltbind.torch.convert(nn.Sequential(*layers).bfloat16(), format, skip="0")

@@ -70,9 +70,10 @@ def test_nor_does_a_training_step_under_autocast(loaded, format):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4-weight"])
 @torch.no_grad()
-def test_nor_do_experts(loaded, kind):
-    model = convert(mixture(kind, "cpu").eval(), "fp8")
+def test_nor_do_experts(loaded, kind, format):
+    model = convert(mixture(kind, "cpu").eval(), format)
     warm_up(model)
     loaded.clear()
     for tokens in ROWS[::2]:

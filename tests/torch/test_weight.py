@@ -65,7 +65,7 @@ def layer_on(device, format="fp8", dtype=torch.bfloat16):
 
 
 @each_mode
-@pytest.mark.parametrize("format", ["fp8", "fp8-block", "int8"])
+@pytest.mark.parametrize("format", ["fp8", "fp8-block", "int8", "mxfp8", "mxfp4-weight", "nvfp4"])
 def test_a_reader_gets_the_values(device, mode, format):
     layer, x = layer_on(device, format), torch.randn(3, 48, device=device).bfloat16()
     weight = restore(copy.deepcopy(layer)).weight.detach()
@@ -137,15 +137,15 @@ def forward(self, x):
 class Parent(nn.Module):
     """It runs a line of code on its layer."""
 
-    def __init__(self, device):
+    def __init__(self, device, format):
         super().__init__()
-        self.layer = layer_on(device)
+        self.layer = layer_on(device, format)
 
     @classmethod
-    def running(cls, line, device):
+    def running(cls, line, device, format="fp8"):
         namespace = {"torch": torch, "nn": nn}
         exec(FORWARD.format(line=line), namespace)
-        return type("Running", (cls,), {"forward": namespace["forward"]})(device)
+        return type("Running", (cls,), {"forward": namespace["forward"]})(device, format)
 
 
 def compiled(model, x):
@@ -175,11 +175,15 @@ def test_a_write_in_traced_code_is_refused(device, trace):
 
 
 @pytest.mark.parametrize("trace", [exported, exported_strictly, "aot_eager", "inductor"])
-def test_a_reader_is_traced_whole_and_passes_gradients(device, trace):
+@pytest.mark.parametrize("format", ["fp8", "mxfp4-weight", "nvfp4"])
+def test_a_reader_is_traced_whole_and_passes_gradients(device, trace, format):
     line = (
         "y = layer(x.to(layer.weight.dtype)) @ torch.cat([layer.weight, layer.weight.data]).T[:32]"
     )
-    model, x = Parent.running(line, device), torch.randn(3, 48, device=device, requires_grad=True)
+    model, x = (
+        Parent.running(line, device, format),
+        torch.randn(3, 48, device=device, requires_grad=True),
+    )
     torch.compiler.reset()
     if callable(trace):
         traced = trace(model, x)
@@ -192,13 +196,14 @@ def test_a_reader_is_traced_whole_and_passes_gradients(device, trace):
 
 
 def test_inductor_reads_a_last_block_that_is_partial(device):
-    layer = convert(nn.Linear(136, 8, device=device), "fp8-block")
+    formats = ("fp8-block", "mxfp8", "nvfp4")
+    layers = [convert(nn.Linear(136, 8, device=device), format) for format in formats]
 
     def read():
-        return layer.weight + 0
+        return [layer.weight + 0 for layer in layers]
 
     torch.compiler.reset()
-    assert torch.equal(torch.compile(read, fullgraph=True)(), read())
+    assert all(map(torch.equal, torch.compile(read, fullgraph=True)(), read()))
 
 
 @pytest.mark.parametrize("line", ["y = x @ weight.T", "y = x @ weight[1]"])
@@ -208,8 +213,9 @@ def test_a_weight_passes_a_break_in_the_graph(device, line):
     assert torch.equal(compiled(model, x)(x), model(x))
 
 
-def test_a_weight_may_be_an_argument_of_a_compiled_function(device):
-    weight, x = layer_on(device).weight, torch.randn(3, 48, device=device).bfloat16()
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_weight_may_be_an_argument_of_a_compiled_function(device, format):
+    weight, x = layer_on(device, format).weight, torch.randn(3, 48, device=device).bfloat16()
     assert torch.equal(compiled(lambda x, w: x @ w.T, x)(x, weight), x @ weight.T)
 
 

@@ -5,6 +5,12 @@ import torch
 import transformers
 
 import ltbind.torch
+from tests.torch.microscaled import decoded
+
+MICROSCALED = ["mxfp8", "mxfp8-weight", "mxfp4-weight", "nvfp4", "nvfp4-weight"]
+# Those with float32 scales, which ltbind 0.1 had.
+EIGHT_BIT = ["fp8", "fp8-tensor", "fp8-block", "fp8-weight", "fp8-block-weight"]
+EIGHT_BIT += ["int8", "int8-weight"]
 
 _SIZES = {"vocab_size": 96, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": None}
@@ -45,13 +51,34 @@ def assert_same_bits(found, expected):
     torch.testing.assert_close(*states, rtol=0, atol=0, check_device=False)
 
 
+def assert_same_numbers(found, expected):
+    """The same bits, but a power of two may have moved between the two scales of NVFP4."""
+
+    def state_of(model):
+        state = ltbind.torch.plain_state(model)
+        for key in [key for key in state if key.endswith("weight_global_scale")]:
+            blocks = key.replace("_global", "")
+            state[blocks] = state[blocks].view(torch.float8_e4m3fn).float() * state.pop(key)
+        return state
+
+    states = map(state_of, (found, expected))
+    torch.testing.assert_close(*states, rtol=0, atol=0, check_device=False)
+
+
 def error(y, expected):
     return float(((y.double() - expected.double()).norm() / expected.double().norm()).detach())
 
 
-def rounded(x, dtype, mode):
-    """A matrix after quantising, in float64."""
+def rounded(x, dtype, mode, *, is_weight=False):
+    """A matrix after quantising, in float64. A weight's global scale is a power of two."""
     values, scale = ltbind.quantize(x.detach(), dtype, mode=mode)
+    if mode == "1x16":
+        if is_weight:
+            whole = scale[1].double().log2().ceil().exp2().float()
+            values, scale = ltbind.quantize(x.detach(), dtype, mode=mode, scale=whole)
+        return decoded(values, *scale).to(x.device)
+    if mode == "1x32":
+        return decoded(values, scale).to(x.device)
     if mode == "128x128":
         scale = scale.repeat_interleave(128, 0)[: len(x)]
     if mode.endswith("x128"):

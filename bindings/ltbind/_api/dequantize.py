@@ -4,23 +4,26 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
-from ltbind._api.scales import as_array
+from ltbind._api.scales import NOT_ONE_ARRAY, named_arrays
 from ltbind._formats import elements
-from ltbind._formats.elements import BF16, F16, NARROW, Element, listed
+from ltbind._formats.elements import BF16, F16, F32, NARROW, QUANTISED, Element, listed
 from ltbind._formats.scalings import Scaling
 from ltbind._kernels.dequantize.launch import K_MULTIPLE, dequantize_into
+from ltbind._product import describe_microscaled as micro
 from ltbind._product.describe import factor, with_batch
 from ltbind._product.flatten import reshaped
 from ltbind._runtime.arrays import dynamo
-from ltbind._runtime.arrays.views import View, alignment_of, dense_strides, round_up
+from ltbind._runtime.arrays.views import View, alignment_of, round_up
 from ltbind._runtime.plan import arguments, elementwise
 from ltbind._runtime.plan.builder import Builder
+from ltbind._runtime.plan.collect import Names, collect
 from ltbind._runtime.plan.dispatcher import Dispatcher, dispatcher_for
 from ltbind._runtime.plan.planning import Operation
 
 Array = TypeVar("Array")
 
-_RESULTS = (BF16, F16)
+_RESULTS = (BF16, F16, F32)
+_NAMES = ("values", "scale")
 
 
 class _Request(NamedTuple):
@@ -34,39 +37,53 @@ def dequantize(
 ) -> Array:
     """`values * scale`, for what `quantize` gives along the last axis, as a contiguous array.
 
-    `dtype` is bfloat16 or float16. Each product is computed in float32, and rounded once.
+    `dtype` is bfloat16, float16 or float32. Each product is computed in float32, and rounded once.
+    In the modes "1x32" and "1x16", values of uint8 are e2m1, so the last axis becomes twice as
+    long. In "1x16", `scale` is the pair of the blocks' scales and one float32.
     """
-    dispatcher = _dispatcher(arguments.mode("mode", mode), elements.parse(dtype, "dtype"))
-    result: Array = dispatcher.call([values, as_array(scale)])
+    if isinstance(scale, NOT_ONE_ARRAY):
+        arrays = [values]
+        names = collect(("values",), arrays, *named_arrays("scale", scale))
+    else:
+        arrays, names = [values, scale], _NAMES
+    dispatcher = _dispatcher(arguments.mode("mode", mode), elements.parse(dtype, "dtype"), names)
+    result: Array = dispatcher.call(arrays)
     return result
 
 
-@lru_cache(maxsize=16)
-def _dispatcher(mode: Scaling, dtype: Element) -> Dispatcher:
+@lru_cache(maxsize=32)
+def _dispatcher(mode: Scaling, dtype: Element, names: Names) -> Dispatcher:
     if dtype not in _RESULTS:
         raise TypeError(f"dtype is {dtype}, but values are dequantised to {listed(_RESULTS)}")
-    return dispatcher_for(Operation(_plan, _Request(mode, dtype), ("values", "scale")))
+    return dispatcher_for(Operation(_plan, _Request(mode, dtype), names))
 
 
 def _plan(builder: Builder, request: _Request) -> None:
-    values = builder.views["values"]
-    if values.dtype not in NARROW:
+    views, mode = builder.views, request.mode
+    values = views["values"]
+    element = micro.element_of(values.dtype, mode)
+    micro.check_element("values", element, mode)
+    if element not in QUANTISED:
         raise TypeError(f"values has dtype {values.dtype}, but needs {listed(NARROW)}")
-    given = factor("values", values, builder.views["scale"], request.mode, k_last=True)
-    result = builder.result(request.dtype, values.shape)
+    whole = views.get(micro.whole_of("scale"))
+    given = factor("values", values, views["scale"], mode, k_last=True, whole=whole)
+    result = builder.result(request.dtype, (*values.shape[:-1], given.k))
     if not result.size:
         return
     *leading, rows, k = given.shape
     given, batch = with_batch(given, tuple(leading)), prod(leading)
-    stored = reshaped(builder, "values", given.stored, (batch, rows, k))
-    (scale,) = given.scales
-    scale = reshaped(builder, "scale", scale, (batch, *scale.shape[-2:]))
-    flat = given._replace(stored=_readable(builder, stored), scales=(scale,))
-    target = result.laid_out(stored.shape, dense_strides(stored.shape))
-    if k % K_MULTIPLE == 0:
+
+    def with_one_batch_axis(name: str, view: View) -> View:
+        return reshaped(builder, name, view, (batch, *view.shape[-2:]))
+
+    stored = _readable(builder, with_one_batch_axis("values", given.stored))
+    scales = tuple(with_one_batch_axis("scale", scale) for scale in given.scales)
+    flat = given._replace(stored=stored, scales=scales)
+    target = result.regroup((batch, rows, k))
+    if flat.k == k:
         dequantize_into(builder, target, flat)
         return
-    padded = builder.scratch(request.dtype, flat.stored.shape)
+    padded = builder.scratch(request.dtype, flat.shape)
     dequantize_into(builder, padded, flat)
     elementwise.copy(builder, target, padded.corner(target.shape))
 

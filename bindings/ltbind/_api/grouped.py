@@ -41,7 +41,7 @@ def grouped_matmul(
     or passes m is clamped. In a NumPy array it is a ValueError.
 
     `scales.a` is that of `x`, as for `matmul`. `scales.b` has a leading axis g. A 16-bit `x` with
-    an 8-bit `w` is weight-only.
+    a quantised `w` is weight-only.
     """
     names, modes, arrays = _collect(x, w, offsets, scales, out)
     request = (modes, arguments.dtype("out_dtype", out_dtype))

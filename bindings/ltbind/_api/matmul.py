@@ -9,6 +9,7 @@ from ltbind._formats.scalings import TENSORS, Modes, Scaling
 from ltbind._kernels.factor import Factor
 from ltbind._product import options as product_options
 from ltbind._product.describe import factor
+from ltbind._product.describe_microscaled import whole_of
 from ltbind._product.multiply import multiply
 from ltbind._product.options import ProductOptions
 from ltbind._product.routes.cusparselt.format import CompressedFormat
@@ -253,6 +254,6 @@ def _factor(
     builder: Builder, name: str, mode: Scaling, compressed: CompressedFormat | None, *, k_last: bool
 ) -> Factor:
     values, scale = builder.views[name], builder.views.get(f"scales.{name}")
-    if compressed:
-        return compressed.factor(name, values, scale, mode, k_last=k_last)
-    return factor(name, values, scale, mode, k_last=k_last)
+    whole = builder.views.get(whole_of(f"scales.{name}"))
+    describe = compressed.factor if compressed else factor
+    return describe(name, values, scale, mode, k_last=k_last, whole=whole)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from ltbind._api import mixture_planner as planner
 from ltbind._api.base import Owned
 from ltbind._api.mixture_planner import MixtureOptions
-from ltbind._api.scales import as_array
+from ltbind._api.scales import named_arrays
 from ltbind._formats.activations import FORWARD
 from ltbind._runtime.arrays import dynamo
 from ltbind._runtime.plan import arguments
@@ -44,9 +44,10 @@ def mixture(
     `[experts, out, in]` for both weights. For "swiglu", the outputs of `up` are [gate | up]. A
     number that is no expert's adds nothing. The host never reads `experts`.
 
-    With 8-bit weights, both products' inputs are quantised to `input_dtype`, by default the
-    weights' own, or are cast if that is float16 or bfloat16. `input_mode` is by default "1x128"
-    for weights with block scales, and otherwise "vector". The result has the dtype of `x`.
+    With quantised weights, both products' inputs are quantised to `input_dtype`, by default the
+    weights' own, or are cast if that is float16 or bfloat16. `input_mode` is by default the
+    weights' for "1x32" and "1x16", "1x128" for other block scales, and otherwise "vector". The
+    result has the dtype of `x`.
     """
     names, arrays = _collect(x, experts, shares, up, down, up_scale, down_scale, out)
     shape = getattr(up, "shape", None)
@@ -111,7 +112,7 @@ def _collect(
     x: Any, experts: Any, shares: Any, up: Any, down: Any, up_scale: Any, down_scale: Any, out: Any
 ) -> tuple[Names, list[Any]]:
     arrays = [x, experts, shares, up, down]
-    scales = ("up_scale", as_array(up_scale)), ("down_scale", as_array(down_scale))
+    scales = named_arrays("up_scale", up_scale) + named_arrays("down_scale", down_scale)
     return collect(_NAMES, arrays, *scales, ("out", out)), arrays
 
 
@@ -132,7 +133,7 @@ def _parse(
     return MixtureOptions(
         activation=arguments.activation(activation, FORWARD),
         weight_mode=arguments.mode("weight_mode", weight_mode),
-        input_element=arguments.dtype("input_dtype", input_dtype),
+        input_element=arguments.quantised_dtype("input_dtype", input_dtype),
         input_mode=arguments.given_mode("input_mode", input_mode),
         out_dtype=arguments.dtype("out_dtype", out_dtype),
         weight_shape=weight_shape,

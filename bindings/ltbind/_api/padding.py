@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ltbind._formats.elements import Element
+from ltbind._formats.elements import E2M1_PAIRS, U8, Element
 from ltbind._product.options import ProductOptions
 from ltbind._product.routes.cublaslt.rules import WORTH_PADDING
 from ltbind._runtime import arrays as _arrays
@@ -47,5 +47,7 @@ def _padded_shape(dtype: Element, shape: Shape) -> Shape:
 
 def _plan_copy(builder: Builder, _: None) -> None:
     weight = builder.views["weight"]
+    if weight.dtype is E2M1_PAIRS:  # which few libraries can make an array of
+        weight = weight._replace(dtype=U8)
     shape = _padded_shape(weight.dtype, weight.shape)
     elementwise.copy(builder, planning.output(builder, weight.dtype, shape), weight)

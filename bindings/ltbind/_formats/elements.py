@@ -87,6 +87,8 @@ C128 = Element("complex128", bits=128, code=5, exponent_bits=11, parts=2)
 E4M3 = Element("float8_e4m3fn", bits=8, code=28, exponent_bits=4, largest=448)
 E5M2 = Element("float8_e5m2", bits=8, code=29, exponent_bits=5, largest=57344)
 E8M0 = Element("float8_e8m0fnu", bits=8, code=30, exponent_bits=8)  # scales: no sign, no mantissa
+E2M1 = Element("float4_e2m1fn", bits=4, code=33, exponent_bits=2, largest=6)
+E2M1_PAIRS = Element("float4_e2m1fn_x2", bits=8, code=8)  # torch's name for its bytes
 I8 = Element("int8", bits=8, code=3, largest=127)
 U8 = Element("uint8", bits=8, code=8)
 I32 = Element("int32", bits=32, code=10)
@@ -94,11 +96,12 @@ I64 = Element("int64", bits=64, code=24)
 
 FP8 = (E4M3, E5M2)
 NARROW = (E4M3, E5M2, I8)
+QUANTISED = (*NARROW, E2M1)
 FLOATS = (F16, BF16, F32, F64)
 OPERANDS = (*FLOATS, *NARROW, C64, C128)
 SCALES = (F32, BF16, F16, E8M0)
 
-BY_NAME = {t.name: t for t in (*FLOATS, *NARROW, C64, C128, U8, I32, I64, E8M0)}
+BY_NAME = {t.name: t for t in (*FLOATS, *NARROW, C64, C128, U8, I32, I64, E8M0, E2M1_PAIRS)}
 _TYPED = {
     **BY_NAME,
     **dict.fromkeys(("fp16", "f16", "half"), F16),
@@ -108,6 +111,8 @@ _TYPED = {
     **dict.fromkeys(("e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn"), E4M3),
     **dict.fromkeys(("e5m2", "fp8_e5m2"), E5M2),
 }
+_OF_E2M1 = ("e2m1", "e2m1fn", "fp4", "fp4_e2m1", E2M1.name, E2M1_PAIRS.name)
+_FORMATS = {"mxfp8": ("e4m3", "1x32"), "mxfp4": ("e2m1", "1x32"), "nvfp4": ("e2m1", "1x16")}
 
 
 def parse(dtype: object, what: str) -> Element:
@@ -120,6 +125,11 @@ def parse(dtype: object, what: str) -> Element:
             raise TypeError(f"{what} is {dtype!r}, but there are two: say 'e4m3' or 'e5m2'")
         if name in _TYPED:
             return _TYPED[name]
+        if name in _FORMATS:
+            own, mode = _FORMATS[name]
+            raise TypeError(f"{what} is {dtype!r}, which is the dtype {own!r} in the mode {mode!r}")
+        if name in _OF_E2M1:
+            raise TypeError(f"{what} is {dtype!r}, which only operands are quantised to")
         raise TypeError(
             f"{what} is {dtype!r}, which names no supported dtype."
             f"{nearest(name, _TYPED)} Supported: {listed(BY_NAME.values())}."
@@ -130,11 +140,22 @@ def parse(dtype: object, what: str) -> Element:
         name = str(np.dtype(dtype))  # a foreign byte order prints as '>f4', and is refused
     else:
         raise TypeError(f"{what} must be a dtype or the name of one, not {dtype!r}")
+    if name == E2M1.name:
+        raise TypeError(
+            f"{what} is {name}, with a byte for each value. Pack its bits into uint8, two values "
+            "to a byte, the even one low."
+        )
     if name not in BY_NAME:
         raise TypeError(
             f"{what} is {name}, which is not supported. Supported: {listed(BY_NAME.values())}."
         )
     return BY_NAME[name]
+
+
+def parse_quantised(dtype: object, what: str) -> Element:
+    """Like `parse`, where e2m1 may be named too, although no array has that dtype."""
+    name = getattr(dtype, "__name__", str(dtype))
+    return E2M1 if name.strip().lower().rpartition(".")[2] in _OF_E2M1 else parse(dtype, what)
 
 
 def listed(dtypes: Any) -> str:

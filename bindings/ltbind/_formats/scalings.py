@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ltbind._formats.elements import F32, Element
+from ltbind._formats.elements import E4M3, E8M0, F32, Element
 
 WHOLE = 0  # as the side of a block: the whole axis
 
@@ -36,6 +36,11 @@ class Scaling:
     def splits_k(self) -> bool:
         """Whether a row has several scales, which then cannot be applied after the sum."""
         return self.block.k != WHOLE
+
+    @cached_property
+    def is_micro(self) -> bool:
+        """Whether its scales are bytes, so that a value times its scale is exact in bfloat16."""
+        return self.element.bits == 8
 
     @property
     def row_shift(self) -> int:
@@ -78,9 +83,12 @@ TENSOR = Scaling(Block(WHOLE, WHOLE), F32)
 VECTOR = Scaling(Block(1, WHOLE), F32)
 STRIPS = Scaling(Block(1, 128), F32)
 SQUARES = Scaling(Block(128, 128), F32)
+MX = Scaling(Block(1, 32), E8M0)  # of MXFP8 and MXFP4
+NV = Scaling(Block(1, 16), E4M3)  # of NVFP4. As in cuBLASLt, a scale's sign is not read.
 
 # What users may name as a mode.
-MODES = {scaling.name: scaling for scaling in (TENSOR, VECTOR, STRIPS, SQUARES)}
+FLOAT_MODES = {scaling.name: scaling for scaling in (TENSOR, VECTOR, STRIPS, SQUARES)}
+MODES = FLOAT_MODES | {scaling.name: scaling for scaling in (MX, NV)}
 
 Modes = tuple[Scaling, Scaling]  # of a and b
 TENSORS: Modes = (TENSOR, TENSOR)

@@ -10,10 +10,17 @@ from ltbind._runtime.arrays.views import Shape, View
 
 
 class Padded(NamedTuple):
-    """The shape up to which a matrix's memory is known to go on with zeros."""
+    """The shape up to which a matrix's memory is known to go on with zeros, as it is stored."""
 
     rows: int
     k: int
+
+
+class TiledScales(NamedTuple):
+    """A layer's microscale `[rows, blocks]`, and its copy in cuBLASLt's tiles."""
+
+    source: View
+    tiles: View
 
 
 class Factor(NamedTuple):
@@ -23,7 +30,8 @@ class Factor(NamedTuple):
     byte along k, and `shape` is the true one.
 
     With `quantise_to`, the values are still to be quantised or cast. The scales then belong to
-    that encoding: they are calibrated ones, or absent if they are to be measured.
+    that encoding: they are calibrated ones, or absent if they are to be measured. Of NVFP4's two,
+    only the float32 can be calibrated.
     """
 
     stored: View
@@ -35,6 +43,7 @@ class Factor(NamedTuple):
     has_spare_rows: bool = False  # values and scale go on, unwritten, to a multiple of 4 rows
     is_vector: bool = False  # the caller's array has no axis of rows, and the result lacks it too
     is_compressed: bool = False  # 2:4, so that only the batch strides of `stored` mean anything
+    tiled: TiledScales | None = None  # of the whole weight, also where this is a part of it
 
     @staticmethod
     def of(name: str, values: View, scale: View | None = None, mode: Scaling = TENSOR) -> "Factor":
@@ -49,7 +58,12 @@ class Factor(NamedTuple):
 
     @property
     def k(self) -> int:
-        return self.stored.shape[-1] * self.stored.dtype.bits // self.encoding.element.bits
+        return self.stored.shape[-1] * self.packing
+
+    @property
+    def packing(self) -> int:
+        """How many values one stored element holds."""
+        return self.stored.dtype.bits // self.encoding.element.bits
 
     @property
     def row_multiple(self) -> int:
@@ -76,6 +90,28 @@ class Factor(NamedTuple):
         """For code whose `Encodings` have at most one scale."""
         assert len(self.scales) <= 1, f"{self.name} has {len(self.scales)} scales"
         return self.scales[0] if self.scales else None
+
+    @property
+    def is_microscaled(self) -> bool:
+        return self.multiplied_as.is_microscaled
+
+    @property
+    def microscale(self) -> View | None:
+        """The blocks' scales of MXFP8, MXFP4 or NVFP4."""
+        return self.scales[0] if self.encoding.is_microscaled else None
+
+    @property
+    def coarse(self) -> "Factor":
+        """Without its `microscale`, which a kernel applies as it widens the values."""
+        if not self.encoding.is_microscaled:
+            return self
+        return self._replace(encoding=self.encoding.coarse, scales=self.scales[1:])
+
+    @property
+    def finest(self) -> "Factor":
+        """Without any scale but the first."""
+        element, scalings = self.encoding
+        return self._replace(encoding=Encoding(element, scalings[:1]), scales=self.scales[:1])
 
     @property
     def has_blocks(self) -> bool:

@@ -5,6 +5,7 @@ import numpy as np
 from ltbind._formats.elements import (
     BF16,
     C64,
+    E2M1,
     F16,
     F32,
     F64,
@@ -14,14 +15,18 @@ from ltbind._formats.elements import (
     I32,
     NARROW,
     OPERANDS,
+    QUANTISED,
     SCALES,
+    U8,
     Element,
     listed,
 )
+from ltbind._formats.encodings import Encoding
 from ltbind._formats.scalings import TENSOR, VECTOR, Scaling
 from ltbind._kernels.epilogue import Epilogue
 from ltbind._kernels.factor import Factor
 from ltbind._kernels.finish.launch import in_float32
+from ltbind._product import describe_microscaled as micro
 from ltbind._product.options import ProductOptions
 from ltbind._product.product import Product
 from ltbind._runtime.arrays.views import Shape, View
@@ -29,8 +34,19 @@ from ltbind._runtime.plan import elementwise, planning
 from ltbind._runtime.plan.builder import Builder
 
 
-def factor(name: str, values: View, scale: View | None, mode: Scaling, *, k_last: bool) -> Factor:
-    """Check an operand and its scale, and transpose both if k is not the last axis."""
+def factor(
+    name: str,
+    values: View,
+    scale: View | None,
+    mode: Scaling,
+    *,
+    k_last: bool,
+    whole: View | None = None,
+) -> Factor:
+    """Check an operand and its scale, and transpose both if k is not the last axis.
+
+    `whole` is the second of a pair of scales.
+    """
     if not values.shape:
         raise ValueError(f"{name} has no axes. To multiply by a number, use alpha.")
     is_vector = len(values.shape) == 1
@@ -40,16 +56,30 @@ def factor(name: str, values: View, scale: View | None, mode: Scaling, *, k_last
         matrices = values
     else:
         matrices = values.mT
-    if scale:
-        scale = _checked_scale(name, values.shape, matrices.shape, scale, mode, k_last=k_last)
-    return Factor.of(name, matrices, scale, mode)._replace(is_vector=is_vector)
+    element = micro.element_of(values.dtype, mode)
+    micro.check_element(name, element, mode)
+    if element is E2M1:
+        matrices = matrices._replace(dtype=U8)
+    operand = Factor(matrices, Encoding(element), name=name, is_vector=is_vector)
+    scales: dict[Scaling, View] = {}
+    if scale or mode.is_micro:
+        scales[mode] = checked_scale(operand, values.shape, scale, mode, k_last=k_last)
+    if whole:
+        scaling, whole = micro.whole_scale(name, whole, operand.shape, mode)
+        scales[scaling] = whole
+    return operand._replace(encoding=Encoding(element, (*scales,)), scales=(*scales.values(),))
 
 
-def _checked_scale(
-    name: str, given_shape: Shape, shape: Shape, scale: View, mode: Scaling, *, k_last: bool
+def checked_scale(
+    operand: Factor, given_shape: Shape, scale: View | None, mode: Scaling, *, k_last: bool
 ) -> View:
-    """The scale of an operand of `shape`, `[..., rows, k]`, with its axes in that order."""
-    check_scale_dtype(f"the scale of {name}", scale)
+    """The scale of an operand `[..., rows, k]`, with its axes in that order."""
+    name, shape = operand.name, operand.shape
+    if mode.is_micro:
+        scale = micro.block_scale(name, scale, mode)
+    else:
+        assert scale
+        check_scale_dtype(f"the scale of {name}", scale)
     *batch, rows, k = shape
     row_blocks, k_blocks = mode.shape((rows, k))
     matrix = (row_blocks, k_blocks) if k_last else (k_blocks, row_blocks)
@@ -66,9 +96,11 @@ def _checked_scale(
             wanted = "one element"
         else:
             wanted = f"shape {whole if mode.splits_k else mode.public_shape(shape, -1)}"
+        packed = f", with {k} values along k" if operand.dtype is E2M1 else ""
         raise ValueError(
             f"the scale of {name} has shape {scale.shape}, but mode {mode!r} needs {wanted} for "
-            f"{name} of shape {given_shape}. The mode is never guessed from a shape: state it."
+            f"{name} of shape {given_shape}{packed}. The mode is never guessed from a shape: "
+            "state it."
         )
     return scale if k_last else scale.mT
 
@@ -202,7 +234,7 @@ def result_dtype(options: ProductOptions, a: Factor, b: Factor, views: dict[str,
     elif is_exact:
         result = I32
     else:
-        result = BF16 if dtype in NARROW else dtype
+        result = BF16 if dtype in QUANTISED else dtype
 
     possible: tuple[Element, ...] = (*FLOATS, *NARROW, I32) if is_exact else (*FLOATS, *NARROW)
     if dtype.is_complex:
@@ -221,13 +253,17 @@ def result_dtype(options: ProductOptions, a: Factor, b: Factor, views: dict[str,
 
 def _check_operands(options: ProductOptions, a: Factor, b: Factor) -> None:
     dtype = a.dtype
-    is_weight_only = a.quantise_to is not None and dtype in (F16, BF16)
-    if dtype is not b.dtype and not (dtype in FP8 and b.dtype in FP8) and not is_weight_only:
+    is_weight_only = dtype in (F16, BF16) and (a.quantise_to is not None or b.is_microscaled)
+    are_small_floats = dtype in (*FP8, E2M1) and b.dtype in (*FP8, E2M1)
+    if dtype is not b.dtype and not are_small_floats and not is_weight_only:
+        may_mix = "only the FP8 kinds and e2m1 may mix"
+        if a.is_microscaled or b.is_microscaled:
+            may_mix += f", and {a.name} may be float16 or bfloat16 where {b.name} is microscaled"
         raise TypeError(
             f"{a.name} has dtype {dtype} but {b.name} has {b.dtype}. "
-            "Operands share one dtype; only the FP8 kinds may mix."
+            f"Operands share one dtype; {may_mix}."
         )
-    if dtype not in OPERANDS:
+    if dtype not in (*OPERANDS, E2M1):
         raise TypeError(f"{dtype} cannot be multiplied. Supported: {listed(OPERANDS)}.")
     if options.tf32 and dtype not in (F32, C64):
         raise ValueError(f"precision='tf32' is for float32 and complex64 operands, not {dtype}")

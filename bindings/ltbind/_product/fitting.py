@@ -1,9 +1,11 @@
 """The copies that make a product's views meet what a route needs."""
 
+from math import lcm
 from typing import NamedTuple
 
 from ltbind._binding.library.faults import HUGE_SPANS, Fault
 from ltbind._formats.elements import Element
+from ltbind._kernels import microscales
 from ltbind._kernels.factor import Factor
 from ltbind._kernels.finish.launch import convert
 from ltbind._product.product import Product
@@ -18,7 +20,10 @@ _ROWS_CONTIGUOUS = (0, 2, 1)  # as an order of axes
 
 
 class Needs(NamedTuple):
-    """What a route demands of its matrices. `who` is the subject of "... needs"."""
+    """What a route demands of its matrices. `who` is the subject of "... needs".
+
+    Rows of packed values also come in whole multiples of `alignment`, so k may be padded further.
+    """
 
     who: str
     m_multiple: int = 1
@@ -37,13 +42,28 @@ class Fitter:
         self._builder, self._product, self._needs = builder, product, needs
         self.m = round_up(max(product.m, 1), needs.m_multiple)
         self.n = round_up(max(product.n, 1), needs.n_multiple)
-        self.k = round_up(max(product.k, 1), needs.k_multiple)
+        packing = max(product.a.packing, product.b.packing)
+        if packing > 1:
+            self._needs = needs._replace(
+                k_multiple=lcm(needs.k_multiple, packing * needs.alignment)
+            )
+        self.k = round_up(max(product.k, 1), self._needs.k_multiple)
 
     def a(self) -> View:
         return self._factor(self._product.a, "m", self.m, k_major=self._needs.a_k_major)
 
     def b(self) -> View:
         return self._factor(self._product.b, "n", self.n, k_major=self._needs.b_k_major)
+
+    def with_microscale(self, factor: Factor) -> Factor:
+        """With a `microscale`, if it has one, that our kernels can read."""
+        scale = factor.microscale
+        if not scale or microscales.is_readable(factor):
+            return factor
+        why = f"{self._needs.who} needs its axis k contiguous, and the strides are {scale.strides}"
+        reason = Reason(why, "Store it as quantize gives it")
+        copy = self._copied(f"the scale of {factor.name}", scale, scale.shape[1:], reason)
+        return factor._replace(scales=(copy, *factor.scales[1:]))
 
     def c(self, view: View) -> View:
         unmet = self._unmet(view, "mn", contiguous="n")
@@ -115,24 +135,28 @@ class Fitter:
 
     def _factor(self, factor: Factor, axis: str, rows: int, *, k_major: bool) -> View:
         """The factor's values as `rows` by k, in place if its memory has room for that."""
-        assert factor.encoding.element is factor.stored.dtype, "packed values cannot be fitted"
-        view, padded = factor.stored, factor.padded
+        view, padded, k = factor.stored, factor.padded, self.k // factor.packing
         batch, own_rows, own_k = view.shape
-        if padded and padded.rows >= rows and padded.k >= self.k:
-            view = view.corner((batch, rows, self.k))
-        elif factor.has_spare_rows and rows == round_up(own_rows, 4) and self.k == own_k:
+        if padded and padded.rows >= rows and padded.k >= k:
+            view = view.corner((batch, rows, k))
+        elif factor.has_spare_rows and rows == round_up(own_rows, 4) and k == own_k:
             view = view._replace(shape=(1, rows, own_k), strides=(0, own_k, 1))
-        unmet = self._unmet(view, f"{axis}k", contiguous="k" if k_major else None)
+        unmet = self._unmet(
+            view, f"{axis}k", contiguous="k" if k_major else None, packing=factor.packing
+        )
         if not unmet:
             return view
         keeps_order = axis == "n" and not k_major and view.strides[1] == 1
         order = _ROWS_CONTIGUOUS if keeps_order else None
-        return self._copied(factor.name, view, (rows, self.k), unmet, order)
+        return self._copied(factor.name, view, (rows, k), unmet, order)
 
-    def _unmet(self, view: View, axes: str, contiguous: str | None) -> Reason | None:
+    def _unmet(
+        self, view: View, axes: str, contiguous: str | None, packing: int = 1
+    ) -> Reason | None:
         """The first need that a view with these two axes does not meet."""
         who = self._needs.who
-        for axis, size in zip(axes, view.shape[1:], strict=True):
+        _, rows, columns = view.shape
+        for axis, size in zip(axes, (rows, columns * packing), strict=True):
             padded = getattr(self, axis)
             if not size:
                 why = f"{who} takes no empty operand, and {axis}=0"

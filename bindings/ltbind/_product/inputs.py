@@ -1,10 +1,11 @@
 """Quantises or casts a layer's input, once the route is known."""
 
 from ltbind._formats.elements import F32, I8, NARROW
-from ltbind._formats.scalings import STRIPS, TENSOR, VECTOR, Scaling
+from ltbind._formats.scalings import NV, STRIPS, TENSOR, VECTOR, Scaling
 from ltbind._kernels.factor import Factor
 from ltbind._kernels.finish.launch import convert
 from ltbind._kernels.quantize.launch import NO_PROLOGUE, Prologue, add_quantizer, check_encoding
+from ltbind._kernels.quantize.micro import MicroArrays, add_micro_quantizer, stored_as
 from ltbind._product.product import Product
 from ltbind._runtime.arrays.views import View, round_up
 from ltbind._runtime.plan.builder import Builder
@@ -17,6 +18,9 @@ def converted(builder: Builder, product: Product, prologue: Prologue = NO_PROLOG
     a, wanted = product.a, product.a.quantise_to
     if wanted is None:
         return product
+    if wanted.is_microscaled:
+        assert not prologue.narrow_scales
+        return product._replace(a=_microscaled(builder, a, prologue))
     if wanted.element in NARROW:
         return product._replace(a=_quantised(builder, product, prologue))
     values = a.stored
@@ -31,7 +35,8 @@ def converted_for_library(builder: Builder, product: Product) -> Product:
     """Like `converted`. On the side, the quantiser widens the weight's scale to float32."""
     b, wanted = product.b, product.a.quantise_to
     quantises = wanted is not None and wanted.element in NARROW
-    if not (quantises and product.k and len(b.scales) == 1):
+    has_microscales = product.a.is_microscaled or b.is_microscaled
+    if has_microscales or not (quantises and product.k and len(b.scales) == 1):
         return converted(builder, product)
     (scale,) = b.scales
     matrix = scale._replace(shape=scale.shape[-2:], strides=scale.strides[-2:])
@@ -64,6 +69,18 @@ def _quantised(builder: Builder, product: Product, prologue: Prologue) -> Factor
     scale = scale.broadcast((*x.shape[:-2], *shape[-2:]))
     has_spare_rows = mode is STRIPS and x.shape[-1] > 0
     return Factor.of(a.name, values, scale, mode)._replace(has_spare_rows=has_spare_rows)
+
+
+def _microscaled(builder: Builder, a: Factor, prologue: Prologue) -> Factor:
+    """Quantise a into scratch memory, in which k is contiguous for the values and their scales."""
+    x, encoding, mode = a.stored, a.multiplied_as, a.mode
+    values = builder.scratch(*stored_as(a.name, encoding.element, x.shape))
+    blocks = builder.scratch(mode.element, mode.shape(x.shape))
+    whole = builder.scratch(F32, ()) if mode is NV else None
+    arrays = MicroArrays(x, values, blocks, whole, given=a.scale)
+    add_micro_quantizer(builder, encoding, arrays, lets_next_start=prologue.lets_next_start)
+    scales = (blocks, whole.broadcast((*x.shape[:-2], 1, 1))) if whole else (blocks,)
+    return Factor(values, encoding, scales, a.name)
 
 
 def _mode(product: Product) -> Scaling:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ltbind._formats.activations import Activation
-from ltbind._formats.elements import NARROW
+from ltbind._formats.elements import QUANTISED
 from ltbind._formats.encodings import Encoding
 from ltbind._kernels.epilogue import Epilogue
 from ltbind._kernels.factor import Factor
@@ -40,7 +40,7 @@ def add_mixture(builder: Builder, layer: MixtureLayer) -> None:
         builder.notes.append("There is nothing to multiply, so the result is zeros or empty.")
         elementwise.fill(builder, out)
         return
-    is_quantised = encoding.element in NARROW
+    is_quantised = encoding.element in QUANTISED
     routing = add_sort(builder, layer.experts, count)
     hidden = builder.scratch(out.dtype if is_quantised else encoding.element, (pairs, down.k))
     results = builder.scratch(out.dtype, (pairs, out.shape[1]))

@@ -12,6 +12,7 @@ from ltbind._product.flatten import flat_sizes
 from ltbind._product.options import ProductOptions
 from ltbind._product.product import Product
 from ltbind._product.route import Platform
+from ltbind._product.routes.block_scaled.route import BlockScaled
 from ltbind._product.routes.cublaslt import lower as cublaslt
 from ltbind._product.routes.cublaslt.route import CuBlasLt
 from ltbind._product.routes.cublaslt.rules import REFUSED
@@ -19,6 +20,7 @@ from ltbind._product.routes.cusparselt import lower as cusparselt
 from ltbind._product.routes.few_rows import FewRows, GroupedFewRows
 from ltbind._product.routes.grouped.routes import GroupedCuBlasLt
 from ltbind._product.routes.tiled import GroupedTiled, Tiled
+from ltbind._product.routes.wide_x import WideX, quantises_both
 from ltbind._product.rules import refuse
 from ltbind._product.training import arrays as training_arrays
 from ltbind._product.training import lower as training
@@ -58,11 +60,17 @@ def add_product(builder: Builder, product: Product) -> None:
         cusparselt.lower(builder, product.transposed() if product.a.is_compressed else product)
     elif product.b.dtype.bits > 8:
         cublaslt.lower(builder, product)
+    elif quantises_both(product):
+        choose(builder, MICROSCALED_ROUTES, product, _platform(builder))
     else:
-        platform = Platform(builder.device.capability, lt.library)
-        refuse(REFUSED, flat_sizes(product), platform)
-        racing = partial(race.winner, builder, product) if product.options.tune else None
-        choose(builder, QUANTISED_ROUTES, product, platform, race=racing)
+        _add_quantised(builder, product)
+
+
+def _add_quantised(builder: Builder, product: Product) -> None:
+    platform = _platform(builder)
+    refuse(REFUSED, flat_sizes(product), platform)
+    racing = partial(race.winner, builder, product) if product.options.tune else None
+    choose(builder, QUANTISED_ROUTES, product, platform, race=racing)
 
 
 def add_grouped(builder: Builder, product: Product) -> None:
@@ -70,6 +78,17 @@ def add_grouped(builder: Builder, product: Product) -> None:
         builder.notes.append("There is nothing to multiply, so the result is zeros or empty.")
         elementwise.fill(builder, product.d)
         return
-    platform = Platform(builder.device.capability, lt.library)
+    platform = _platform(builder)
+    if quantises_both(product):  # the library's batches of pointers take no such scales
+        choose(builder, [WideX(add_grouped)], product, platform)
+        return
     refuse(REFUSED, product, platform)
     choose(builder, GROUPED_ROUTES, product, platform, plan=unfused.plan_grouped)
+
+
+def _platform(builder: Builder) -> Platform:
+    return Platform(builder.device.capability, lt.library)
+
+
+# For an x that is quantised too, where either operand is microscaled.
+MICROSCALED_ROUTES = (BlockScaled(), WideX(_add_quantised))

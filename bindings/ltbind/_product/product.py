@@ -68,6 +68,11 @@ class Product(NamedTuple):
         return self.a.has_blocks or self.b.has_blocks
 
     @property
+    def has_coarse_blocks(self) -> bool:
+        """Whether a kernel must scale the sums of each block. Microscales go into the operand."""
+        return self.a.has_blocks or self.b.coarse.has_blocks
+
+    @property
     def is_scaled(self) -> bool:
         return bool(self.a.scales or self.b.scales)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from ltbind._formats.elements import I8
 from ltbind._kernels.factor import Factor
 from ltbind._product.flatten import flat_sizes
 from ltbind._product.product import Product
@@ -86,20 +87,24 @@ def _fastest(
 
 
 def _arrays_of(product: Product) -> dict[str, View]:
-    """By the names that the bench knows. Routes that race take at most one scale for a factor."""
+    """By the names that the bench knows."""
     a, b = product.a, product.b
     weight = b.stored
     if b.padded:  # the padding is read too
         weight = weight.corner((*weight.shape[:-2], *b.padded))
-    arrays = {"a": a.stored, "b": weight, "scale_a": a.scale, "scale_b": b.scale, "d": product.d}
-    arrays |= product.epilogue.arrays
-    return {name: _ascending(view) for name, view in arrays.items() if view}
+    if b.packing > 1:  # the bench fills no plain bytes
+        weight = weight._replace(dtype=I8)
+    arrays = {"a": a.stored, "b": weight, "d": product.d, **product.epilogue.arrays}
+    for name, factor in (("a", a), ("b", b)):
+        arrays |= {f"scale_{name}{i}": scale for i, scale in enumerate(factor.scales)}
+    return {name: _ascending(view) for name, view in arrays.items()}
 
 
 def _with_arrays(product: Product, views: dict[str, View]) -> Product:
     def moved(name: str, factor: Factor) -> Factor:
-        scales = (views[f"scale_{name}"],) if factor.scales else ()
-        return factor._replace(stored=views[name].corner(factor.stored.shape), scales=scales)
+        scales = tuple(views[f"scale_{name}{i}"] for i in range(len(factor.scales)))
+        stored = views[name].corner(factor.stored.shape)._replace(dtype=factor.stored.dtype)
+        return factor._replace(stored=stored, scales=scales)
 
     product = product._replace(a=moved("a", product.a), b=moved("b", product.b), d=views["d"])
     return product.with_epilogue(**{name: views[name] for name in product.epilogue.arrays})

@@ -18,6 +18,7 @@ BF16 = 14
 E4M3 = 28
 E5M2 = 29
 E8M0 = 30
+E2M1 = 33  # two to a byte, so it has no `STORAGE`
 ABSENT = -1  # for an array that a kernel is not given
 
 FP8 = (E4M3, E5M2)
@@ -54,6 +55,8 @@ _FP8_VALUES = {
     E5M2: _e5m2_values(),
     E8M0: np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32),
 }
+_E2M1_SIZES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+_E2M1_VALUES = np.concatenate([_E2M1_SIZES, -_E2M1_SIZES])
 
 
 class _Fp8Range(NamedTuple):
@@ -103,6 +106,21 @@ def _to_fp8(values: Array, fp8: _Fp8Range) -> Array:
     steps = np.rint(np.ldexp(size, fraction_bits - exponent)).astype(np.int32)
     codes = ((exponent - least_exponent) << fraction_bits) + steps + 128 * np.signbit(values)
     return np.where(np.isnan(values), 0x7F, codes).astype(np.uint8)
+
+
+def unpack_e2m1(stored: Array) -> Array:
+    """The float32 values of bytes that hold two each along the last axis, the even one low."""
+    pairs = np.stack([_E2M1_VALUES[stored & 15], _E2M1_VALUES[stored >> 4]], axis=-1)
+    return pairs.reshape(*stored.shape[:-1], 2 * stored.shape[-1])
+
+
+def pack_e2m1(values: Array) -> Array:
+    """The reverse. It rounds to the nearest value, ties to the even code, and saturates."""
+    sizes, codes = np.abs(values), np.signbit(values) * np.uint8(8)
+    for code in range(7):
+        halfway = (_E2M1_VALUES[code] + _E2M1_VALUES[code + 1]) / 2
+        codes += sizes >= halfway if code % 2 else sizes > halfway
+    return np.asarray(codes[..., 0::2] | codes[..., 1::2] << 4)
 
 
 def to_tf32(values: Array) -> Array:

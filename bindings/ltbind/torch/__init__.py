@@ -1,4 +1,4 @@
-"""PyTorch models in 8 bits. It is built on ltbind's public names alone.
+"""PyTorch models in 8 and 4 bits. It is built on ltbind's public names alone.
 
 The modules within it are private. Pickles name only what stands here, and `Guard`, `Quantizer` and
 `check_state` stand here only for them.

@@ -22,13 +22,14 @@ _LARGE = 1 << 20  # elements of a weight that is worth a warning
 def convert(
     model: Model, format: str = "fp8", skip: _selection.Skip = (), train: bool = False
 ) -> Model:
-    """Give each `nn.Linear` and transformers' `Conv1D` 8-bit weights, in place, on any device.
+    """Give each `nn.Linear` and transformers' `Conv1D` quantised weights, in place, on any device.
 
-    The stacked experts of transformers' mixtures become 8-bit too, unless `train`.
+    The stacked experts of transformers' mixtures are quantised too, unless `train`.
 
-    `format` is "fp8", "fp8-tensor", "fp8-block", "int8", or for an input that stays in 16 bits
-    "fp8-weight", "fp8-block-weight" or "int8-weight". With `train`, weights stay floating-point
-    parameters, and the three products of a step run in FP8.
+    `format` is "fp8", "fp8-tensor", "fp8-block", "int8", "mxfp8" or "nvfp4". For an input that
+    stays in 16 bits it is "fp8-weight", "fp8-block-weight", "int8-weight", "mxfp8-weight",
+    "mxfp4-weight" or "nvfp4-weight". With `train` and one of the first three, weights stay
+    floating-point parameters, and the three products of a step run in FP8.
 
     `skip` has full names or glob patterns of modules to leave with all that is in them, or is a
     function of `(module, name)` that is true for a layer to leave. An output head, tied weights,
@@ -77,8 +78,8 @@ def restore(model: Model) -> Model:
 def plain_state(model: nn.Module) -> dict[str, Tensor]:
     """The model's `state_dict` in plain tensors, for savers such as safetensors.
 
-    The entry under an 8-bit weight's own name is empty. So a model that was converted alike loads
-    the state, and a plain one rejects it.
+    The entry under a quantised weight's own name is empty. So a model that was converted alike
+    loads the state, and a plain one rejects it.
     """
     _check_model(model)
     return {

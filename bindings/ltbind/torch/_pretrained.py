@@ -4,11 +4,14 @@ import importlib.util
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ltbind.torch._warm_up import compile_for
 from ltbind.torch._warnings import warn
 from ltbind.torch.hosts import guards, kinds, offloading
+
+if TYPE_CHECKING:
+    from ltbind.torch.checkpoints.schemes import QuantizationSettings
 
 
 def from_pretrained(
@@ -18,15 +21,18 @@ def from_pretrained(
     warm_up: bool = True,
     **options: Any,
 ) -> Any:
-    """Load an 8-bit checkpoint straight into 8-bit layers, as a transformers or diffusers model.
+    """Load a checkpoint of 8 or 4 bits without widening it, as a transformers or diffusers model.
 
     `folder_or_name` is a folder, or a model's name on the Hugging Face Hub. Its `quant_method` is
-    "fp8", "fbgemm_fp8", "compressed-tensors" or "modelopt". Only safetensors are read. Whatever
-    ltbind cannot run raises a ValueError that names it.
+    "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt" or gpt-oss's "mxfp4". Only safetensors are
+    read. Whatever ltbind cannot run raises a ValueError that names it.
 
     `options` are those of the host's own `from_pretrained`, such as `revision`, `subfolder`,
     `dtype` and `max_memory`. A `device_map` or tensor parallelism replaces `device`. With a
-    `quantization_config`, the checkpoint is an unquantised one, and is quantised while it loads.
+    `quantization_config`, an unquantised checkpoint is quantised while it loads.
+
+    In experts, and on a GPU without cuBLASLt's own product, MXFP8 and NVFP4 become "mxfp8-weight"
+    and "nvfp4-weight". To choose for yourself, name the format in a `quantization_config`.
 
     With `warm_up`, the function of that name is called for the layers that run on a GPU.
     """
@@ -52,15 +58,21 @@ def _load(folder_or_name: str | os.PathLike[str], device: Any, options: dict[str
     require("from_pretrained", "transformers", "accelerate")
     from transformers.utils import cached_file
 
-    from ltbind.torch.checkpoints import configs, files
+    from ltbind.torch.checkpoints import choosing, configs, files
 
     locate = partial(cached_file, _raise_exceptions_for_missing_entries=False)
     source = files.Source.take(_checked_name(folder_or_name), options, locate)
     config = configs.read(source)
     settings = configs.settings_of(source, config)
-    _check_options(str(source), options, is_quantized=settings is not None)
+    wanted = _take_quantization_config(str(source), options, settings)
+    _check_options(options)
     if options.get("max_memory") is not None:
         options["device_map"] = _strategy(options.get("device_map"))
+    if settings is None:
+        options["quantization_config"] = wanted
+    else:
+        named = None if wanted is None else wanted.format
+        settings = choosing.with_choices(settings, named, _places(device, options))
     if "_class_name" in config and "model_type" not in config:
         require("a diffusers model", "diffusers")
         from ltbind.torch.hosts import diffusers
@@ -74,7 +86,7 @@ def _load(folder_or_name: str | os.PathLike[str], device: Any, options: dict[str
 def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
     """Write a converted transformers or diffusers model in compressed-tensors' format.
 
-    An 8-bit checkpoint in `folder` is replaced once the new one is complete, and an unquantised
+    A quantised checkpoint in `folder` is replaced once the new one is complete, and an unquantised
     one never. Other files stay. For a tensor-parallel model, every rank must call it.
     """
     require("save_pretrained", "transformers")
@@ -125,26 +137,50 @@ def _strategy(device_map: Any) -> Any:
     return device_map
 
 
-def _check_options(source: str, options: dict[str, Any], *, is_quantized: bool) -> None:
-    """Refuse those that do not suit the checkpoint, and take out those that ask for nothing."""
+def _places(device: Any, options: dict[str, Any]) -> list[Any] | None:
+    """The devices that the model may get. None if a host chooses among all GPUs."""
+    device_map = options.get("device_map")
+    if isinstance(device_map, dict):
+        return [*device_map.values()]
+    if options.get("max_memory") is not None:
+        return [*options["max_memory"]]
+    is_parallel = any(options.get(key) is not None for key in kinds.TENSOR_PARALLEL_OPTIONS)
+    if is_parallel or device_map in offloading.STRATEGIES:
+        return None
+    return [device if device_map is None else device_map]
+
+
+def _take_quantization_config(
+    source: str, options: dict[str, Any], settings: "QuantizationSettings | None"
+) -> Any:
+    """Refuse one that does not suit the checkpoint."""
+    from ltbind.torch.checkpoints.choosing import can_be_named
     from ltbind.torch.hosts.quantizer import QuantizationConfig
 
     wanted = options.pop("quantization_config", None)
-    if wanted is None and not is_quantized:
+    if wanted is None and settings is None:
         raise ValueError(
             f"{source} is not quantised: it has no quantization_config. Give "
             "quantization_config=ltbind.torch.QuantizationConfig(), or load the model with its "
             "host and pass it to ltbind.torch.convert"
         )
-    if wanted is not None and is_quantized:
-        raise ValueError(f"{source} is quantised already, so it takes no quantization_config")
-    if wanted is not None:
-        if not isinstance(wanted, QuantizationConfig):
-            raise TypeError(
-                "quantization_config must be an ltbind.torch.QuantizationConfig, not "
-                f"{type(wanted).__name__}"
-            )
-        options["quantization_config"] = wanted
+    if wanted is None:
+        return None
+    if not isinstance(wanted, QuantizationConfig):
+        raise TypeError(
+            "quantization_config must be an ltbind.torch.QuantizationConfig, not "
+            f"{type(wanted).__name__}"
+        )
+    if settings is not None and (wanted.skip or not can_be_named(wanted.format, settings)):
+        raise ValueError(
+            f"{source} is quantised already, so it takes no quantization_config, but for one "
+            "without skip that names a format of its MXFP8, MXFP4 or NVFP4 weights"
+        )
+    return wanted
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    """Refuse those that ask for other files, and take out those that ask for nothing."""
     if options.pop("use_safetensors", None) is False:
         raise ValueError("use_safetensors is False, but only safetensors are read")
     for name in ("state_dict", "gguf_file"):

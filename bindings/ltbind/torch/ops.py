@@ -1,7 +1,8 @@
 """The schemas and fakes of `torch.ops.ltbind`. Their implementations are in layers/.
 
-Exported programs name these, so a schema never changes. An operator takes and gives FP8 values as
-int8, since torch's checks cannot compare FP8 tensors.
+Exported programs name these, so a schema never changes. An operator takes and gives FP8 and e2m1
+values as int8, since torch's checks cannot compare FP8 tensors. One whose name starts with `nvfp4`
+is the operator without that word, with each weight's global scale after the other arguments.
 """
 
 import sys
@@ -15,6 +16,9 @@ from torch import Tensor
 from ltbind.torch._formats import FORMATS, count_blocks
 
 ROWS = 16  # in training, the library contracts multiples of this
+
+# Stored AOTInductor packages may call `linear` for `linear_of_rows`, with this after the format.
+STORED_SUFFIX = " shared"
 
 _LIBRARY = torch.library.Library("ltbind", "DEF")
 
@@ -92,8 +96,9 @@ def _define(schema: str, fake: Callable[..., Any]) -> Any:
     return operator
 
 
-def _check_width(x: Tensor, weight: Tensor) -> None:
-    torch._check(x.shape[-1] == weight.shape[1], lambda: f"{x.shape} does not fit {weight.shape}")
+def _check_width(x: Tensor, weight: Tensor, format: str) -> None:
+    shape = FORMATS[format].weight_shape(weight.shape)
+    torch._check(x.shape[-1] == shape[-1], lambda: f"{x.shape} does not fit {torch.Size(shape)}")
 
 
 def _fake_linear(
@@ -104,17 +109,23 @@ def _fake_linear(
     input_scale: Tensor | None,
     format: str,
     dtype: torch.dtype,
+    global_scale: Tensor | None = None,
 ) -> Tensor:
     if type(x) is not Tensor:  # a trace's, and not just one on the meta device
         for prepare in on_trace:
             prepare()
-    _check_width(x, weight)
+    _check_width(x, weight, format.removesuffix(STORED_SUFFIX))
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
 
 
 linear = _define(
     "linear(Tensor x, Tensor weight, Tensor? bias, Tensor weight_scale, Tensor? input_scale, "
     "str format, ScalarType dtype) -> Tensor",
+    _fake_linear,
+)
+nvfp4_linear = _define(
+    "nvfp4_linear(Tensor x, Tensor weight, Tensor? bias, Tensor weight_scale, Tensor? input_scale, "
+    "str format, ScalarType dtype, Tensor global_scale) -> Tensor",
     _fake_linear,
 )
 
@@ -137,7 +148,7 @@ def _fake_linear_of_rows(
     format: str,
     dtype: torch.dtype,
 ) -> Tensor:
-    _check_width(x, weight)
+    _check_width(x, weight, format)
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
 
 
@@ -156,6 +167,7 @@ def _fake_grouped_linear(
     offsets: Tensor,
     format: str,
     dtype: torch.dtype,
+    global_scale: Tensor | None = None,
 ) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[1]), dtype=dtype)
 
@@ -165,17 +177,33 @@ grouped_linear = _define(
     "ScalarType dtype) -> Tensor",
     _fake_grouped_linear,
 )
+nvfp4_grouped_linear = _define(
+    "nvfp4_grouped_linear(Tensor x, Tensor weight, Tensor weight_scale, Tensor offsets, "
+    "str format, ScalarType dtype, Tensor global_scale) -> Tensor",
+    _fake_grouped_linear,
+)
 
 
 def _fake_grouped_gradient(
-    dy: Tensor, weight: Tensor, weight_scale: Tensor, offsets: Tensor, format: str
+    dy: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    offsets: Tensor,
+    format: str,
+    global_scale: Tensor | None = None,
 ) -> Tensor:
-    return dy.new_empty((dy.shape[0], weight.shape[2]))
+    *_, k = FORMATS[format].weight_shape(weight.shape)
+    return dy.new_empty((dy.shape[0], k))
 
 
 grouped_gradient = _define(
     "grouped_gradient(Tensor dy, Tensor weight, Tensor weight_scale, Tensor offsets, str format) "
     "-> Tensor",
+    _fake_grouped_gradient,
+)
+nvfp4_grouped_gradient = _define(
+    "nvfp4_grouped_gradient(Tensor dy, Tensor weight, Tensor weight_scale, Tensor offsets, "
+    "str format, Tensor global_scale) -> Tensor",
     _fake_grouped_gradient,
 )
 
@@ -191,14 +219,22 @@ def _fake_mixture(
     activation: str,
     format: str,
     dtype: torch.dtype,
+    up_global_scale: Tensor | None = None,
+    down_global_scale: Tensor | None = None,
 ) -> Tensor:
-    torch._check(x.shape[-1] == up.shape[2], lambda: f"{x.shape} does not fit {up.shape}")
+    _check_width(x, up, format)
     return x.new_empty((*x.shape[:-1], down.shape[1]), dtype=dtype)
 
 
 mixture = _define(
     "mixture(Tensor x, Tensor experts, Tensor shares, Tensor up, Tensor up_scale, Tensor down, "
     "Tensor down_scale, str activation, str format, ScalarType dtype) -> Tensor",
+    _fake_mixture,
+)
+nvfp4_mixture = _define(
+    "nvfp4_mixture(Tensor x, Tensor experts, Tensor shares, Tensor up, Tensor up_scale, "
+    "Tensor down, Tensor down_scale, str activation, str format, ScalarType dtype, "
+    "Tensor up_global_scale, Tensor down_global_scale) -> Tensor",
     _fake_mixture,
 )
 
@@ -218,7 +254,7 @@ def _fake_training_linear(
     for_dw: bool,
 ) -> tuple[Tensor, ...]:
     """The result, then the values and scale of x (for dw), and those of the weight (for dx)."""
-    _check_width(x, weight)
+    _check_width(x, weight, format)
     n, k = weight.shape
     layer_format = FORMATS[format]
     padded_rows = (x.numel() // k + ROWS - 1) // ROWS * ROWS

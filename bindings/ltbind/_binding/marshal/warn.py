@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ltbind._binding.library.faults import Fault
 
+_NOT_CALLERS = ("ltbind.", "contextlib")  # calls are planned within a context manager
+
 
 def at_caller(message: str) -> None:
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("ltbind."):
+    while frame and frame.f_globals.get("__name__", "").startswith(_NOT_CALLERS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 

@@ -19,9 +19,10 @@ from ltbind._api.quantize import quantize
 from ltbind._api.scales import ScaleSet
 from ltbind._api.transform import transform
 from ltbind._commands.check.fault_cases import FAULTS as FAULTS
+from ltbind._commands.check.microscaled_cases import microscaled_cases
 from ltbind._commands.check.product_case import ProductCase
 from ltbind._commands.check.trial import Case, Trial, cast, draw_scale, wide
-from ltbind._formats.scalings import MODES
+from ltbind._formats.scalings import FLOAT_MODES, MODES
 from ltbind._product.choose import forced
 from ltbind._product.routes.tiled import GroupedTiled, Tiled
 
@@ -38,7 +39,7 @@ def _routes() -> _Named:
     yield from _sparse_cases()
     yield from _batch_bias_cases()
     yield from _layer_cases()
-    for mode in MODES:
+    for mode in FLOAT_MODES:
         yield f"quantize/turned/{mode}", partial(_quantize_transposed, mode=mode)
     yield "training/relu", partial(_training, activation="relu", n=256, strict=False)
     yield "training/gelu", partial(_training, activation="gelu", n=131, strict=False)
@@ -49,6 +50,7 @@ def _routes() -> _Named:
     for name, case in _tiled_cases():
         yield f"tiled/{name}", partial(_on_tiled_kernel, case=case)
     yield from _mixture_cases()
+    yield from microscaled_cases()
     yield "transform", _transform
     yield "embedding", _embedding
     yield "conv2d/1x1", partial(_conv2d, dtype="float16", channels=32, side=1)
@@ -89,7 +91,7 @@ def _dense_cases() -> _Named:
 
 def _scaled_cases() -> _Named:
     """Each pair of scale modes, at sizes for the library and for the few-row kernel."""
-    pairs = [(mode, mode) for mode in MODES] + [("1x128", "128x128"), ("tensor", "vector")]
+    pairs = [(mode, mode) for mode in FLOAT_MODES] + [("1x128", "128x128"), ("tensor", "vector")]
     for dtype in ("e4m3", "int8"):
         unscaled = ProductCase(dtype, m=132, n=256, k=640, out_dtype="bfloat16", bias=True)
         for a_mode, b_mode in pairs:

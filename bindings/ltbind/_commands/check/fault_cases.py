@@ -5,6 +5,7 @@ import numpy as np
 from ltbind import sparse
 from ltbind._api.matmul import matmul
 from ltbind._api.transform import transform
+from ltbind._commands.check.microscaled_cases import MICROSCALED_FAULTS
 from ltbind._commands.check.product_case import ProductCase
 from ltbind._commands.check.trial import Array, Case, Trial, Wrong, cast, wide
 from ltbind._formats.activations import GELU
@@ -162,6 +163,7 @@ FAULTS: dict[str, Case] = {
     "int8-layouts": ProductCase("int8", x_is_k_major=False, w_is_k_major=False),
     "ada-fp8": ProductCase("e4m3"),
     "null-transform-b": _plain_transform,
+    **MICROSCALED_FAULTS,
     "int8-sums": ProductCase("int8", m=17, n=16, k=16, c=True, options={"alpha": -3}),
     "geforce-access": ProductCase("e4m3", m=1024, n=1024, k=256),
     "cluster-launch": ProductCase("float16", m=1024, n=1024, k=256),

@@ -85,6 +85,8 @@ class _Uploads:
         """An argument with its arrays on the GPU."""
         if isinstance(x, ScaleSet):
             return x.replace(**{slot: self.load(getattr(x, slot)) for slot in SLOTS})
+        if isinstance(x, tuple):  # NVFP4's pair of scales
+            return tuple(map(self.load, x))
         if not isinstance(x, np.ndarray):
             return x
         base: Any = x if x.base is None else x.base
@@ -132,6 +134,8 @@ def _describe(x: Any) -> str:
             f"{name}={_describe(value)}" for name, value in vars(x).items() if value is not None
         )
         return f"ScaleSet({', '.join(fields)})"
+    if isinstance(x, tuple):
+        return f"({', '.join(map(_describe, x))})"
     if not isinstance(x, np.ndarray):
         return repr(x)
     if x.flags.c_contiguous:

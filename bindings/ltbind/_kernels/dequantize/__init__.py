@@ -1,1 +1,1 @@
-"""Widens 8-bit values, and applies their scales."""
+"""Widens quantised values, and applies their scales."""

@@ -1,4 +1,4 @@
-"""Plans dequantize.cu."""
+"""Plans dequantize.cu and dequantize_micro.cu."""
 
 from ltbind._formats.elements import NARROW, Element
 from ltbind._formats.encodings import Encodings
@@ -13,22 +13,19 @@ from ltbind._runtime.plan import elementwise
 from ltbind._runtime.plan.builder import Builder
 from ltbind._runtime.plan.walk import WARP_SIZE
 
-ENCODINGS = Encodings(NARROW, (TENSOR, VECTOR, STRIPS, SQUARES))
-K_MULTIPLE = 16  # k is contiguous, a multiple of this, and aligned to as many bytes
+ENCODINGS = Encodings(NARROW, (TENSOR, VECTOR, STRIPS, SQUARES), has_microscaled=True)
+K_MULTIPLE = 16  # k is contiguous, has a multiple of so many bytes, and is aligned to as many
 
-_FILE = "_kernels/dequantize/dequantize.cu"
 _ROW_MULTIPLE = 8  # of the result, which spares the library's route another copy
 
 
 def add_dequantize(builder: Builder, factor: Factor, dtype: Element) -> View:
-    """The values `[batch, rows, k]` times their scales, in a 16-bit type and in scratch memory.
+    """The values `[batch, rows, k]` times all their scales, in scratch memory.
 
     The result's rows are padded with zeros, and it has one batch if all batches are the same.
     """
-    values, scale = factor.stored, factor.scale
-    batch, rows, k = values.shape
-    scales_differ = scale is not None and scale.steps[0] != 0
-    if values.steps[0] == 0 and not scales_differ:
+    batch, rows, k = factor.shape
+    if not any(view.steps[0] for view in (factor.stored, *factor.scales)):
         batch = 1
     padded_rows = round_up(rows, _ROW_MULTIPLE)
     target = builder.scratch(dtype, (batch, padded_rows, k))
@@ -39,32 +36,47 @@ def add_dequantize(builder: Builder, factor: Factor, dtype: Element) -> View:
 
 
 def dequantize_into(builder: Builder, target: View, factor: Factor) -> None:
-    """For as many batches as `target` has. Its matrices are dense, and may have more rows."""
+    """For as many batches as `target` has. Its matrices are dense, and may have more rows.
+
+    It has 16 bits or is float32. The microscale need not have blocks for the padding of k.
+    """
     assert ENCODINGS.takes(factor.encoding)
-    values, scale = factor.stored, factor.scale
+    values, microscale, coarse = factor.stored, factor.microscale, factor.coarse
+    scale = coarse.scale
     batch = target.shape[0]
-    _, rows, k = values.shape
+    _, rows, k = factor.shape
+    if microscale and not microscale.size:  # there is only padding
+        elementwise.fill(builder, target.corner((batch, rows, k)))
+        return
     batch_stride, row_stride, _ = values.steps
-    sizes = parameters_of(_FILE, "dequantize").enumerators
+    name = "dequantize_micro" if microscale else "dequantize"
+    file = f"_kernels/dequantize/{name}.cu"
+    sizes = parameters_of(file, name).enumerators
     stretches = ceil_div(k, sizes["STRETCH"])
     warps = batch * rows * stretches
     blocks = ceil_div(warps * WARP_SIZE, sizes["THREADS"])
     defines: Defines = {
-        "VALUE_CODE": values.dtype.code,
+        "VALUE_CODE": factor.encoding.element.code,
         "SCALE_CODE": code_of(scale),
         "TARGET_CODE": target.dtype.code,
-        "BLOCK_WIDTH": factor.mode.block.k,
     }
     arrays = {"values": values, "scales": scale, "target": target}
     constants = {
         "target_batch_stride": target.strides[0],
         "value_batch_stride": batch_stride,
         "value_row_stride": row_stride,
-        "scale_layout": scale_layout(scale, factor.mode),
+        "scale_layout": scale_layout(scale, coarse.mode),
         "rows": rows,
         "k": k,
         "stretches": stretches,
         "warps": warps,
     }
-    kernel = Kernel(builder.device, _FILE, "dequantize", defines)
+    if microscale:
+        defines["MICROSCALE_CODE"] = factor.mode.element.code
+        arrays["microscales"] = microscale
+        constants["micro_layout"] = scale_layout(microscale, factor.mode)
+        constants["micro_blocks"] = microscale.shape[-1]
+    else:
+        defines["BLOCK_WIDTH"] = factor.mode.block.k
+    kernel = Kernel(builder.device, file, name, defines)
     builder.add(kernel.step(blocks, sizes["THREADS"], arrays, constants))

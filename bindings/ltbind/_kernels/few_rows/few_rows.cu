@@ -1,4 +1,4 @@
-// target = epilogue(x[m, k] @ w[n, k].T) for an 8-bit w and few rows, where the time is reading w.
+// target = epilogue(x[m, k] @ w[n, k].T) for a narrow w and few rows, where the time is reading w.
 //
 // A job is some rows of w by some rows of x, and a block takes one job after another. Its warps
 // take turns along k, a span at a time. Each copies its next spans into shared memory of its own,
@@ -159,12 +159,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         const i64 bias_index = job.index(p.term_strides[TERM_BIAS], 0, job.row_of_w(p, place));
         const Preloaded bias(p.epilogue.term[TERM_BIAS], bias_code, bias_index);
         const Preloaded scale_x(p.scale_x, LATE_X_CODE, job.first_scale_of_x(p, lane));
+        const Leads leads(p, job);
 
         Totals totals = {};
         ROLLED
         for (int span = warp; span * SPAN < p.k; span += WARPS) {
             fetcher.wait_for_oldest();
-            const Span values = read_span(p, stages[stage], span);
+            const Span values = read_span(p, stages[stage], span, leads);
             __syncwarp();
             fetcher.fetch(p, stages[stage]);
             stage = stage + 1 < STAGES ? stage + 1 : 0;
@@ -173,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
         Loaded loaded;
         loaded.scale_x = QUANTIZES ? own_scale(p, lane, 0) : scale_x.read(LATE_X_CODE);
-        loaded.scale_w = scale_w.read(LATE_W_CODE);
+        loaded.scale_w = scale_w.read(LATE_W_CODE) * MICRO_GAIN;
         loaded.bias = bias.read(bias_code);
         finish_job(p, job, totals, loaded);
     }

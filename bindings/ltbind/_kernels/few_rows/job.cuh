@@ -7,13 +7,14 @@
 // VALUE_CODE     the type in which x is multiplied; a 16-bit one means weight-only
 // X_CODE         the type in which x is stored; if that differs, each block first quantises x
 // HELD           the runs of such an x that each thread holds, and otherwise 0
-// W_CODE, SCALE_X_CODE, SCALE_W_CODE, TARGET_CODE
-//                the other types
+// W_CODE, MICRO_CODE, SCALE_X_CODE, SCALE_W_CODE, TARGET_CODE
+//                the other types. A weight with microscales has any coarser scale as SCALE_W_CODE
 // X_BLOCK_WIDTH, W_BLOCK_WIDTH
 //                the columns that share a scale, or WHOLE_ROW
 // GROUPED        each tile in the table of list_tiles.cu stands in for a batch
 #include "_kernels/include/epilogue.cuh"
 #include "_kernels/include/matrices.cuh"
+#include "_kernels/include/microscales.cuh"
 #include "_kernels/include/scales.cuh"
 #include "_kernels/include/tensor_cores.cuh"
 
@@ -36,7 +37,7 @@ constexpr bool BLOCKED = X_BLOCK_WIDTH != WHOLE_ROW || W_BLOCK_WIDTH != WHOLE_RO
 
 static_assert(TILES > 0 && ROWS > 0 && WARPS > 0 && STAGES > 0);
 static_assert(PLACES <= WARP_SIZE && ROWS <= WARP_SIZE, "a warp's lanes hold a job's scales");
-static_assert(is_8_bit_value(W_CODE));
+static_assert(!MICROSCALED || (is_16_bit_value(VALUE_CODE) && !BLOCKED));
 static_assert(is_8_bit_value(VALUE_CODE) || is_16_bit_value(VALUE_CODE));
 static_assert(VALUE_CODE != I8 || W_CODE == I8, "int8 is multiplied as it is");
 static_assert(is_scale(SCALE_X_CODE) && is_scale(SCALE_W_CODE));
@@ -48,7 +49,7 @@ static_assert(QUANTIZES == (HELD > 0), "threads hold only an x that is quantised
 static_assert(!QUANTIZES || (is_16_bit_value(X_CODE) && is_8_bit_value(VALUE_CODE) && !GROUPED));
 
 EXPORTED struct Parameters {
-    const u8 *x, *w;  // k is contiguous, a multiple of PIECE, and aligned to that
+    const u8 *x, *w;  // k is contiguous, and rows are whole pieces, aligned as such
     const void *scale_x, *scale_w;
     void* target;
     const int *tile_groups, *tile_tops, *tile_counts, *tiles_used;  // if GROUPED
@@ -59,7 +60,9 @@ EXPORTED struct Parameters {
     int m, n, k;
     int row_blocks, column_blocks;  // a batch's jobs along m, and along n
     int jobs;                       // if GROUPED, the most that there can be
-    int prefetch_bytes;             // of each row of w: a multiple of PIECE, and at most k
+    int prefetch_bytes;             // of each row of w: a multiple of PIECE, and at most all
+    const u8* microscales;
+    MicroLayout micro_layout;
 };
 
 DEVICE u32 count_jobs(const Parameters& p) {
@@ -106,6 +109,10 @@ struct Job {
 
     DEVICE const u8* start_of_x(const Parameters& p, int row) const {
         return p.x + index(p.x_strides, row_of_x(row)) * VALUE_BYTES;
+    }
+
+    DEVICE const u8* microscales(const Parameters& p, int place) const {
+        return microscales_of(p.microscales, p.micro_layout, batch, row_of_w(p, place));
     }
 
     DEVICE i64 first_scale_of_w(const Parameters& p, int place) const {

@@ -1,10 +1,11 @@
-"""Plans few_rows.cu, which multiplies a few rows by an 8-bit weight, with the whole epilogue."""
+"""Plans few_rows.cu, which multiplies a few rows by a quantised weight, with the whole epilogue."""
 
 from typing import Any
 
 from ltbind._formats.elements import BF16, F16, F32, F64, I8, I32, NARROW
 from ltbind._formats.encodings import Encodings
 from ltbind._formats.scalings import SQUARES, STRIPS, TENSOR, VECTOR
+from ltbind._kernels import microscales
 from ltbind._kernels.epilogue import TERMS, code_of, epilogue_struct
 from ltbind._kernels.factor import Factor
 from ltbind._kernels.few_rows.tiling import (
@@ -28,7 +29,7 @@ from ltbind._runtime.plan.scalars import BOTH
 
 _SCALINGS = (TENSOR, VECTOR, STRIPS, SQUARES)
 X_ENCODINGS = Encodings((*NARROW, F16, BF16), _SCALINGS)
-W_ENCODINGS = Encodings(NARROW, _SCALINGS)
+W_ENCODINGS = Encodings(NARROW, _SCALINGS, has_microscaled=True)
 K_MULTIPLE = ALIGNMENT = 16  # of x and w, whose k is contiguous
 
 _MOST_QUANTISED_ROWS = 2
@@ -41,7 +42,9 @@ def obstacle(product: Multiplication, capability: tuple[int, int]) -> str | None
     if capability < (8, 0):
         return "the few-row kernel needs compute capability 8.0"
     has_float64 = any(view.dtype is F64 for view in (product.d, *product.epilogue.terms.values()))
-    sums_overflow = product.dtype is I8 and not product.has_blocks and product.k >= INT8_SUM_LIMIT
+    sums_overflow = (
+        product.dtype is I8 and not product.has_coarse_blocks and product.k >= INT8_SUM_LIMIT
+    )
     if product.d.dtype is I32 or has_float64 or sums_overflow:
         return "the few-row kernel computes in float32"
     for factor, encodings in ((product.b, W_ENCODINGS), (product.a, X_ENCODINGS)):
@@ -49,7 +52,7 @@ def obstacle(product: Multiplication, capability: tuple[int, int]) -> str | None
             return f"the few-row kernel takes no {factor.multiplied_as}"
     if not product.k:
         return "the weight is empty"
-    return None
+    return microscales.obstacle(product, "the few-row kernel")
 
 
 def can_quantise(product: Multiplication) -> bool:
@@ -88,7 +91,8 @@ def add_few_rows(builder: Builder, product: Multiplication, tiles: Tiles | None 
         "x": product.a.stored,
         "w": product.b.stored,
         "scale_x": product.a.scale,
-        "scale_w": product.b.scale,
+        "scale_w": product.b.coarse.scale,
+        "microscales": product.b.microscale,
         "target": product.d,
     }
     if tiles:
@@ -108,7 +112,7 @@ def add_few_rows(builder: Builder, product: Multiplication, tiles: Tiles | None 
         "row_blocks": row_blocks,
         "column_blocks": column_blocks,
         "jobs": jobs,
-        "prefetch_bytes": min(_PREFETCHED, product.k),
+        "prefetch_bytes": min(_PREFETCHED, product.b.stored.shape[-1]),
     }
     if product.epilogue.amax:
         elementwise.fill(builder, product.epilogue.amax)
@@ -129,12 +133,13 @@ def _defines(product: Multiplication, tiling: JobTiling, *, is_grouped: bool) ->
         "VALUE_CODE": product.dtype.code,
         "X_CODE": product.a.stored.dtype.code,
         "HELD": held_runs(product, tiling),
-        "W_CODE": product.b.stored.dtype.code,
+        "W_CODE": product.b.dtype.code,
+        "MICRO_CODE": code_of(product.b.microscale),
         "SCALE_X_CODE": code_of(product.a.scale),
-        "SCALE_W_CODE": code_of(product.b.scale),
+        "SCALE_W_CODE": code_of(product.b.coarse.scale),
         "TARGET_CODE": product.d.dtype.code,
         "X_BLOCK_WIDTH": product.a.mode.block.k,
-        "W_BLOCK_WIDTH": product.b.mode.block.k,
+        "W_BLOCK_WIDTH": product.b.coarse.mode.block.k,
         "GROUPED": int(is_grouped),
     }
 
@@ -148,7 +153,8 @@ def _layouts(product: Multiplication) -> dict[str, Any]:
         "target_strides": product.d.steps,
         "term_strides": [terms[name].steps if name in terms else () for name in TERMS],
         "scale_x_layout": scale_layout(_scales_of_x(product.a), product.a.mode),
-        "scale_w_layout": scale_layout(product.b.scale, product.b.mode),
+        "scale_w_layout": scale_layout(product.b.coarse.scale, product.b.coarse.mode),
+        "micro_layout": microscales.layout(product.b),
     }
 
 

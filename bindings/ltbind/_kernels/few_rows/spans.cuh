@@ -13,13 +13,16 @@ typedef Total Totals[TILES][ROW_TILES][MMA_SUMS];
 
 constexpr int LANE_VALUES = SPAN / MMA_MEMBERS;  // that a lane has of one row in a span
 constexpr int LANE_QUADS = LANE_VALUES / 4;
+constexpr int PART_VALUES = 16;  // neighbours, which have one microscale
+constexpr int PARTS = LANE_VALUES / PART_VALUES, PART_QUADS = LANE_QUADS / PARTS;
 
 // What one lane has of a span: its values of each of its rows. If BLOCKED, the lanes also share out
 // the scales of all the job's rows.
 struct Span {
-    alignas(PIECE) u32 w[TILES][2][LANE_QUADS];
+    alignas(PIECE) u32 w[TILES][2][LANE_QUADS / W_PACKING];
     alignas(PIECE) u32 x[ROW_TILES][LANE_QUADS * VALUE_BYTES];
     float scale_w, scale_x;
+    u32 microscales[TILES][2][PARTS];
 };
 
 // A tile's upper rows come from the first half of w, and its lower rows from the second.
@@ -27,18 +30,44 @@ DEVICE int place_of(int tile, int group, int half) {
     return 2 * (tile * MMA_A_ROWS / 2 + group) + half;
 }
 
-template <class OwnStage>
-DEVICE Span read_span(const Parameters& p, OwnStage& stage, int number) {
-    const int lane = own_lane(), group = lane / MMA_MEMBERS;
-    Span span;
-    UNROLL
-    for (int part = 0; part < LANE_VALUES / PIECE; ++part) {
-        const int piece = MMA_MEMBERS * part + lane % MMA_MEMBERS;
+// For each of a lane's rows of w, how many other bytes lead its staged microscales.
+struct Leads {
+    u32 of[TILES][2];
+
+    DEVICE Leads(const Parameters& p, const Job& job) {
+        if constexpr (!MICROSCALED) return;
+        static_assert(SpanMicroscales::BLOCKS % SpanMicroscales::WORD == 0, "spans lead alike");
         UNROLL
         for (int tile = 0; tile < TILES; ++tile) {
             UNROLL
             for (int half = 0; half < 2; ++half) {
-                ((uint4*)span.w[tile][half])[part] = stage.w(place_of(tile, group, half), piece);
+                const u8* row = job.microscales(p, place_of(tile, mma_group(), half));
+                of[tile][half] = SpanMicroscales::lead_of((u64)row, 0);
+            }
+        }
+    }
+};
+
+template <class OwnStage>
+DEVICE Span read_span(const Parameters& p, OwnStage& stage, int number, const Leads& leads) {
+    const int lane = own_lane(), group = lane / MMA_MEMBERS;
+    Span span;
+    UNROLL
+    for (int part = 0; part < PARTS; ++part) {
+        // Among the span's parts. A piece of a packed w has both of a lane's.
+        const u32 member = mma_member();
+        const u32 piece = PACKED ? PARTS * member + part : MMA_MEMBERS * part + member;
+        UNROLL
+        for (int tile = 0; tile < TILES; ++tile) {
+            UNROLL
+            for (int half = 0; half < 2; ++half) {
+                const int place = place_of(tile, group, half);
+                ((uint4*)span.w[tile][half])[part / W_PACKING] = stage.w(place, piece / W_PACKING);
+                if constexpr (MICROSCALED) {
+                    const u32 block = piece / (MICRO_WIDTH / PART_VALUES);
+                    span.microscales[tile][half][part] =
+                        stage.microscales[place].byte(leads.of[tile][half], block);
+                }
             }
         }
         UNROLL
@@ -74,6 +103,28 @@ DEVICE MmaRow mma_row(const u32* words) {
     }
 }
 
+// The same for one of its rows of w, from this quad on. A template, so that only one branch counts.
+template <int CODE = W_CODE, bool HAS_MICROSCALES = MICROSCALED>
+DEVICE MmaRow row_of_w(const Span& span, int tile, int half, int quad) {
+    const u32* words = span.w[tile][half];
+    if constexpr (HAS_MICROSCALES) {
+        typedef Microscale<MMA_CODE> Scale;
+        const auto& bytes = span.microscales[tile];
+        const int part = quad / PART_QUADS;
+        const Scale scale(Scale::converted(bytes[0][part], bytes[1][part]), half);
+        if constexpr (CODE == E2M1) {
+            const u32 word = words[quad / 2];
+            const int byte = quad % 2 * 2;
+            return {scale.applied_to_byte(word, byte), scale.applied_to_byte(word, byte + 1)};
+        } else {
+            const Pairs wide = widened<CODE, Scale::CODE>(words[quad]);
+            return {scale.applied(wide.low), scale.applied(wide.high)};
+        }
+    } else {
+        return mma_row<CODE>(words + quad);
+    }
+}
+
 template <class Accumulators>
 DEVICE void add_products(Accumulators& sums, const Span& span) {
     constexpr int QUADS_AT_ONCE = MMA_CODE == I8 ? 2 : 1;
@@ -86,8 +137,8 @@ DEVICE void add_products(Accumulators& sums, const Span& span) {
         }
         UNROLL
         for (int tile = 0; tile < TILES; ++tile) {
-            const MmaRow upper = mma_row<W_CODE>(span.w[tile][0] + quad);
-            const MmaRow lower = mma_row<W_CODE>(span.w[tile][1] + quad);
+            const MmaRow upper = row_of_w(span, tile, 0, quad);
+            const MmaRow lower = row_of_w(span, tile, 1, quad);
             UNROLL
             for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile) {
                 add_mma<MMA_CODE>(sums[tile][row_tile], upper, lower, x[row_tile]);

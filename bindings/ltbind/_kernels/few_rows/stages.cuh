@@ -2,7 +2,8 @@
 #include "_kernels/few_rows/job.cuh"
 #include "_kernels/include/copies.cuh"
 
-constexpr int W_PIECES = SPAN / PIECE, X_PIECES = SPAN * VALUE_BYTES / PIECE;  // in one row
+// In one row.
+constexpr int W_PIECES = SPAN / W_PACKING / PIECE, X_PIECES = SPAN * VALUE_BYTES / PIECE;
 
 enum Operand : int { OF_W, OF_X, OPERANDS };
 
@@ -22,13 +23,17 @@ struct alignas(8) StagedScale {
 struct StageOfW {
     uint4 w_pieces[PLACES][W_PIECES];
 
-    DEVICE uint4& w(int place, int piece) { return w_pieces[place][piece ^ ((place & 2) * 2)]; }
+    DEVICE uint4& w(int place, int piece) {
+        if constexpr (PACKED) return w_pieces[place ^ (place >> 1 & 1)][piece];  // of half a line
+        return w_pieces[place][piece ^ ((place & 2) * 2)];
+    }
 };
 
 struct StageOfBoth : StageOfW {
     uint4 x_pieces[ROWS][X_PIECES];
 
     DEVICE uint4& x(int row, int piece) {
+        if constexpr (PACKED) return x_pieces[row][piece ^ (piece >> 3) ^ ((row & 1) * 2)];
         return x_pieces[row][piece ^ ((row & 1) * (VALUE_BYTES == 1 ? 4 : 1))];
     }
 };
@@ -41,8 +46,15 @@ struct StageWithScales : StageOfValues {
     DEVICE StagedScale& scale(Operand operand) { return scales[operand][own_lane()]; }
 };
 
+typedef StagedMicroscales<SPAN> SpanMicroscales;
+
+struct StageWithMicroscales : StageOfValues {
+    SpanMicroscales microscales[PLACES];
+};
+
 // What names one of its optional parts is a template, so that `if constexpr` can leave that out.
-typedef Either<BLOCKED, StageWithScales, StageOfValues> Stage;
+typedef Either<MICROSCALED, StageWithMicroscales, Either<BLOCKED, StageWithScales, StageOfValues>>
+    Stage;
 
 struct Shared {
     Stage stages[WARPS][STAGES];
@@ -56,19 +68,11 @@ static_assert(sizeof(Shared) == SHARED_BYTES, "the planner has another size of S
 // If the block quantises x, the launch has m * k more bytes for its values.
 DEVICE uint4* quantized_x() { return (uint4*)(shared + 1); }
 
-// Starts to copy `count` of SIZE bytes, and zeroes the rest. Unlike `start_copy_or_zero`, it takes
-// 16 bytes past the L1 cache, and lets the compiler move other accesses across it.
-template <int SIZE>
-DEVICE void start_copy(void* to, const void* from, int count) {
-    static_assert(SIZE == 16 || SIZE == 4);
-    const u32 address = shared_address(to);
-    if constexpr (SIZE == 16) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
-                     "r"(count));
-    } else {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from),
-                     "r"(count));
-    }
+// Starts to copy `count` of a piece's bytes, and zeroes the rest. Unlike `start_copy_or_zero`, it
+// passes by the L1 cache, and lets the compiler move other accesses across it.
+DEVICE void start_copy(uint4* to, const void* from, int count) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(count));
 }
 
 // Copies a warp's spans, job after job. Neighbouring lanes take the pieces of one row.
@@ -81,6 +85,7 @@ class Fetcher {
     int span;
     const u8 *w[W_COPIES], *x[X_COPIES];  // the rows from which this lane copies
     i64 first_scales[OPERANDS];           // of the rows that have this lane's number
+    const u8* microscales;                // likewise
 
 public:
     DEVICE void begin(const Parameters& p, u32 number) {
@@ -99,6 +104,7 @@ public:
         }
         first_scales[OF_W] = job.first_scale_of_w(p, lane);
         first_scales[OF_X] = job.first_scale_of_x(p, lane);
+        if constexpr (MICROSCALED) microscales = job.microscales(p, lane);
     }
 
     // Starts the copies of the next span. They are one group, which after the last span is empty.
@@ -124,14 +130,18 @@ private:
         UNROLL
         for (int i = 0; i < W_COPIES; ++i) {
             const int place = W_ROWS_AT_ONCE * i + lane / W_PIECES, piece = lane % W_PIECES;
-            copy_piece(p, stage.w(place, piece), w[i], piece, /*element_bytes=*/1);
+            copy_piece(p, stage.w(place, piece), w[i], piece, /*element_bits=*/8 / W_PACKING);
         }
         if constexpr (!QUANTIZES) {
             UNROLL
             for (int i = 0; i < X_COPIES; ++i) {
                 const int row = (WARP_SIZE * i + lane) / X_PIECES, piece = lane % X_PIECES;
-                if (row < ROWS) copy_piece(p, stage.x(row, piece), x[i], piece, VALUE_BYTES);
+                if (row < ROWS) copy_piece(p, stage.x(row, piece), x[i], piece, 8 * VALUE_BYTES);
             }
+        }
+        if constexpr (MICROSCALED) {
+            if (lane < PLACES)
+                stage.microscales[lane].start_copy(microscales, p.micro_layout.blocks, span);
         }
         if constexpr (BLOCKED) {
             copy_scale(stage.scale(OF_W), first_scales[OF_W], p.scale_w, SCALE_W_CODE,
@@ -145,10 +155,11 @@ private:
 
     // A piece past the end of k becomes zeros.
     DEVICE void copy_piece(const Parameters& p, uint4& to, const u8* row, u32 piece,
-                           int element_bytes) const {
-        const u32 column = span * SPAN + piece * PIECE / element_bytes;
+                           int element_bits) const {
+        const u32 column = span * SPAN + piece * (PIECE * 8 / element_bits);
+        const u32 byte = element_bits < 8 ? column / W_PACKING : column * (element_bits / 8);
         const bool exists = column < p.k;
-        start_copy<PIECE>(&to, row + (exists ? column * element_bytes : 0), exists ? PIECE : 0);
+        start_copy(&to, row + (exists ? byte : 0), exists ? PIECE : 0);
     }
 
     DEVICE void copy_scale(StagedScale& to, i64 first, const void* scales, int code,
@@ -159,7 +170,7 @@ private:
         const int start = code == F32 ? 0 : (u64)from % WORD;
         to.start = start;
         if (code == F32 || from - start + WORD <= (const u8*)scales + layout.bytes) {
-            start_copy<WORD>(&to.word, from - start, WORD);
+            start_copy_of_word(&to.word, from - start, WORD);
         } else {  // the word would reach past the array
             to.word = code == E8M0 ? *from : *(const u16*)from;
             to.start = 0;

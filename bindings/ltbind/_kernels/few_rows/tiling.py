@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ltbind._formats.elements import F32
+from ltbind._kernels import microscales
 from ltbind._kernels.multiplication import Multiplication
 from ltbind._kernels.shared_memory import shared_limit
 from ltbind._runtime.arrays.views import ceil_div, round_up
@@ -14,7 +15,7 @@ FILE = "_kernels/few_rows/few_rows.cu"
 
 _TILE_COLUMNS, _TILE_ROWS = 16, 8  # of one product of the tensor cores
 _MOST_ROWS = 32
-_STAGES = 2  # more only make the loads of x wait
+_STAGES = 2  # of 8-bit weights; more only make the loads of x wait
 _DRIVER_SHARED = 1 << 10  # bytes that the driver keeps in each block
 
 
@@ -44,9 +45,10 @@ class JobTiling(NamedTuple):
 def tiling_for(device: Device, product: Multiplication, batch: int, m: int) -> JobTiling:
     """The fastest that fits the shared memory, for so many batches of m rows."""
     fastest = _fastest(device, product, batch, m)
-    one_stage = fastest._replace(stages=1)
-    alone = one_stage._replace(resident=1)
-    for tiling in (fastest, one_stage, alone):
+    most_stages = fastest.stages * product.b.packing  # so that as many bytes are on their way
+    shorter = [fastest._replace(stages=stages) for stages in range(most_stages, 0, -1)]
+    alone = fastest._replace(stages=1, resident=1)
+    for tiling in (*shorter, alone):
         of_block = launch_shared_bytes(product, tiling) + size("STATIC_SHARED") + _DRIVER_SHARED
         if tiling.resident * of_block <= shared_limit(device):
             return tiling
@@ -64,8 +66,9 @@ def _fastest(device: Device, product: Multiplication, batch: int, m: int) -> Job
 
     if each == 1:  # pairs would leave half of it idle
         return JobTiling(tiles=1, rows=rows, warps=8, stages=_STAGES, resident=1)
-    if each == 3 and not (product.has_blocks and rows > _TILE_ROWS):  # and here a quarter
-        warps = 8 if rows <= _TILE_ROWS else 4
+    if each == 3 and not (product.has_coarse_blocks and rows > _TILE_ROWS):  # and here a quarter
+        is_mxfp8 = product.b.is_microscaled and product.b.packing == 1  # it needs more registers
+        warps = 8 if rows <= _TILE_ROWS and not is_mxfp8 else 4
         return JobTiling(tiles=1, rows=rows, warps=warps, stages=_STAGES, resident=3)
     if each > 2 and rows in (8, 16):  # one block loads while the other is in its epilogue
         return JobTiling(tiles=2, rows=rows, warps=4, stages=_STAGES, resident=2)
@@ -77,10 +80,12 @@ def struct_bytes(product: Multiplication, tiling: JobTiling) -> int:
 
     The kernel gets it as SHARED_BYTES, and does not compile if it is wrong.
     """
-    stage = size("SPAN") * tiling.columns
+    of_w = size("SPAN") // product.b.packing
+    of_w += microscales.staged_bytes(microscales.block_width(product.b), size("SPAN"))
+    stage = of_w * tiling.columns
     if not product.a.quantise_to:
         stage += size("SPAN") * tiling.rows * product.dtype.size
-    if product.has_blocks:
+    if product.has_coarse_blocks:
         stage += size("STAGED_SCALE_BYTES")
     totals = F32.size * tiling.rows * (tiling.columns + size("TOTALS_PADDING"))
     return tiling.warps * (tiling.stages * stage + totals)

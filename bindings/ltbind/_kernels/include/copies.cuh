@@ -12,6 +12,14 @@ DEVICE u32 load_two_shared_bytes(u32 address) {
     return word;
 }
 
+DEVICE uint4 load_shared_piece(u32 address) {
+    uint4 piece;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(piece.x), "=r"(piece.y), "=r"(piece.z), "=r"(piece.w)
+                 : "r"(address));
+    return piece;
+}
+
 // ---- A thread's own copies. Before capability 8.0 they end at once.
 
 // Starts to copy a Piece of 4, 8 or 16 bytes. If it is not `valid`, nothing is read and it is zero.
@@ -35,6 +43,13 @@ DEVICE void stream_piece_or_zero(u32 to, const void* from, bool valid) {
                  :
                  : "r"(to), "l"(from), "r"(valid ? 16 : 0)
                  : "memory");
+}
+
+// Starts to copy the first `count` bytes of an aligned word, and zeroes the rest.
+DEVICE void start_copy_of_word(u32* to, const void* from, int count) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                 :
+                 : "r"(shared_address(to)), "l"(from), "r"(count));
 }
 
 // Makes one group of the copies that this thread has started since the last.

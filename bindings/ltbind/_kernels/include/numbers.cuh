@@ -13,6 +13,7 @@ enum Code : int {
     E4M3 = 28,
     E5M2 = 29,
     E8M0 = 30,
+    E2M1 = 33,  // two to a byte, so it has no `FormatOf`
 };
 
 constexpr bool is_8_bit_value(int code) { return code == E4M3 || code == E5M2 || code == I8; }

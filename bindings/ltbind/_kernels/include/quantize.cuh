@@ -1,10 +1,15 @@
 // The arithmetic of quantising. Every kernel that does it gives the same bits.
 //
-// VALUE_CODE  the code of the values' type: E4M3, E5M2 or I8
+// VALUE_CODE  the code of the values' type: E4M3, E5M2 or I8, or in quantize/micro.cuh E2M1
 #include "_kernels/include/numbers.cuh"
 
 // What a scale maps the largest magnitude to. The planner holds these against `Element.largest`.
-EXPORTED enum Largest : int { LARGEST_E4M3 = 448, LARGEST_E5M2 = 57344, LARGEST_I8 = 127 };
+EXPORTED enum Largest : int {
+    LARGEST_E4M3 = 448,
+    LARGEST_E5M2 = 57344,
+    LARGEST_I8 = 127,
+    LARGEST_E2M1 = 6
+};
 
 // For another type it is 0, which `scale_for` refuses.
 constexpr float largest_value(int code) {
@@ -12,6 +17,7 @@ constexpr float largest_value(int code) {
         case E4M3: return LARGEST_E4M3;
         case E5M2: return LARGEST_E5M2;
         case I8: return LARGEST_I8;
+        case E2M1: return LARGEST_E2M1;
         default: return 0;
     }
 }
@@ -47,7 +53,7 @@ template <int TYPE_CODE = VALUE_CODE>
 DEVICE float scale_for(u32 largest) {
     constexpr float LIMIT = largest_value(TYPE_CODE);
     constexpr float LEAST_NORMAL = 0x1p-126f;
-    static_assert(LIMIT > 0, "values are not quantised to this type");
+    static_assert(LIMIT > 0 && TYPE_CODE != E2M1, "values are not quantised to this type");
     if (SCALE_TAKES_NAN && largest >= INFINITE) return not_a_number();
     const float scale = largest ? __uint_as_float(largest) / LIMIT : 1.0f;
     return scale < LEAST_NORMAL ? LEAST_NORMAL : scale;

@@ -28,7 +28,7 @@ ENCODINGS = Encodings(
 
 
 class Phase(Enum):
-    """Where a launch takes its scales from. tiles.cuh describes each."""
+    """Where a launch takes its scales from. tiles.cuh and micro.cuh describe each."""
 
     OWN = auto()
     MEASURE = auto()
@@ -72,6 +72,26 @@ def type_defines(x: Element, values: Element) -> Defines:
     return {"X_CODE": x.code, "VALUE_CODE": values.code}
 
 
+def load_defines(builder: Builder, x: View, values: View) -> Defines:
+    """The macros of holding.cuh."""
+    return {"X_CODE": x.dtype.code, "VALUES_FIT": int(2 * values.size <= builder.device.l2_size)}
+
+
+def add_measurement(builder: Builder, x: View) -> View:
+    """The bits of the largest finite magnitude in `x[batch, rows, k]`, which is not empty."""
+    x = x.reshape((1, 1, x.size)) or x
+    launch = choose_launch(x, TENSOR, builder.device.sm_count, measures=True)
+    largest = builder.scratch(I32, (1,))
+    builder.memset(largest, 0)
+    # As for FP8, whose scale is of finite values only. This phase writes no values.
+    defines = launch.defines | type_defines(x.dtype, E4M3)
+    defines |= {"VALUES_FIT": 0, "PHASE": Phase.MEASURE.name}
+    kernel = Kernel(builder.device, launch.file, launch.kernel, defines)
+    constants = launch.constants | Prologue(lets_next_start=True).constants
+    builder.add(kernel.step(launch.blocks, launch.threads, {"x": x, "largest": largest}, constants))
+    return largest
+
+
 def add_quantizer(
     builder: Builder,
     x: View,
@@ -97,12 +117,12 @@ def add_quantizer(
     *batch_shape, rows, k = x.shape if len(x.shape) >= 2 else (1, *x.shape)
     shape = (prod(batch_shape), rows, k)
     one_row = x.reshape((1, 1, x.size)) if mode is TENSOR else None
-    x = one_row or _reshaped(builder, x, shape)
+    x = one_row or reshaped(builder, x, shape)
     scale_shape = mode.shape(shape)
     if given:
         if mode is not TENSOR:
             given = given.broadcast((*batch_shape, *scale_shape[1:]))
-        given = _reshaped(builder, given, scale_shape)
+        given = reshaped(builder, given, scale_shape)
     if scale:
         scale = scale.regroup(scale_shape)
     _add_launches(builder, x, values, mode, scale, given, prologue)
@@ -138,11 +158,10 @@ def _add_launches(
         "given_code": given.dtype.code if given else 0,
     }
     defines = launch.defines | type_defines(x.dtype, values.dtype)
-    defines["VALUES_FIT"] = int(2 * x.size <= builder.device.l2_size)
-    file = f"_kernels/quantize/{launch.kernel}.cu"
+    defines |= load_defines(builder, x, values)
     for phase in phases:
         own = Prologue(lets_next_start=True) if phase is Phase.MEASURE else prologue
-        kernel = Kernel(builder.device, file, launch.kernel, defines | {"PHASE": phase.name})
+        kernel = Kernel(builder.device, launch.file, launch.kernel, defines | {"PHASE": phase.name})
         builder.add(
             kernel.step(
                 launch.blocks, launch.threads, arrays | own.arrays, constants | own.constants
@@ -164,7 +183,7 @@ def _phases(
     return [Phase.MEASURE, Phase.MEASURED]
 
 
-def _reshaped(builder: Builder, view: View, shape: Shape) -> View:
+def reshaped(builder: Builder, view: View, shape: Shape) -> View:
     """Through a copy, if it needs one."""
     if reshaped := view.reshape(shape):
         return reshaped

@@ -40,7 +40,7 @@ DEVICE void load(const Parameters& p, Tile tile, u32 member, bool exists, HeldRu
     for_runs(p, tile, member, [&](int i, int count, const Stored* first, u8*) {
         held[i] = {};
         if (WIDE) {
-            if (exists && count > 0) held[i] = load_run(first);
+            if (exists && count > 0) held[i] = load_run<IS_READ_AGAIN>(first);
         } else {
             UNROLL
             for (int j = 0; j < RUN; ++j) {

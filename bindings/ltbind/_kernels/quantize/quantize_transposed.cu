@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_transposed(const 
     HeldRun held[SPAN] = {};
     UNROLL
     for (int j = 0; j < SPAN; ++j) {
-        if (exists) held[j] = load_run(first + j * p.x_stride[2]);
+        if (exists) held[j] = load_run<IS_READ_AGAIN>(first + j * p.x_stride[2]);
     }
 
     float x[SPAN];

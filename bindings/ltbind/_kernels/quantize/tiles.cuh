@@ -1,12 +1,10 @@
 // What the two kernels share that quantise x[batch, rows, columns] along its columns. They cut it
-// into tiles, each of which lies under one scale and is read once, into registers.
+// into tiles, each of which lies under one scale and is read once, into registers. holding.cuh has
+// further macros.
 //
-// X_CODE      the code of x's type
-// VALUE_CODE  that of the values' type
+// VALUE_CODE  the code of the values' type
 // PHASE       where a tile's scale comes from
-// VALUES_FIT  whether the values fit into half of the L2 cache
-#include "_kernels/include/numbers.cuh"
-#include "_kernels/include/quantize.cuh"
+#include "_kernels/quantize/holding.cuh"
 
 enum Phase : int {
     OWN,       // the tile measures it, and shares it with no other
@@ -20,11 +18,8 @@ enum Phase : int {
 };
 constexpr bool IS_GIVEN = PHASE == GIVEN || PHASE == PRESET;
 constexpr bool MEASURES_TILE = PHASE == OWN || PHASE == MEASURE || (IS_GIVEN && SCALE_TAKES_NAN);
+constexpr bool IS_READ_AGAIN = PHASE == MEASURE || PHASE == WHOLE;
 static_assert(PHASE != PRESET || SCALE_TAKES_NAN);
-
-typedef FormatOf<X_CODE> XFormat;
-typedef XFormat::Stored Stored;
-typedef Held<XFormat> HeldRun;
 
 EXPORTED struct Parameters {
     const void* x;
@@ -85,17 +80,6 @@ DEVICE float find_scale(const Parameters& p, Tile tile, u32 largest, bool writes
     return scale;
 }
 
-// The largest of the team's values. Every thread of the block must call it.
-DEVICE u32 team_max(u32 value, int team) {
-    __shared__ u32 of_warp[WARP_SIZE];
-    value = lanes_max(value, min(team, WARP_SIZE));
-    if (team <= WARP_SIZE) return value;
-    if (threadIdx.x % WARP_SIZE == 0) of_warp[threadIdx.x / WARP_SIZE] = value;
-    __syncthreads();
-    const bool has_warp = threadIdx.x % WARP_SIZE < team / WARP_SIZE;
-    return lanes_max(has_warp ? of_warp[threadIdx.x % WARP_SIZE] : 0, WARP_SIZE);
-}
-
 // All threads of the grid share it, once the earlier kernels have ended.
 struct Prologue {
     const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
@@ -109,18 +93,3 @@ struct Prologue {
         }
     }
 };
-
-// Where x is read for the last time, it leaves the cache to the values, which are read next. If
-// they do not fit anyway, that only slows the loads.
-DEVICE HeldRun load_run(const Stored* first) {
-    if (PHASE == MEASURE || PHASE == WHOLE || !VALUES_FIT) return *(const HeldRun*)first;
-    HeldRun run;
-    UNROLL
-    for (int i = 0; i < sizeof(run) / 16; ++i) {
-        u32* word = run.part[i].word;
-        asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];"
-                     : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
-                     : "l"((const uint4*)first + i));
-    }
-    return run;
-}

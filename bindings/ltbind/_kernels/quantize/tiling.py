@@ -70,11 +70,14 @@ class QuantizerLaunch(NamedTuple):
     defines: Defines
     constants: dict[str, Any]
 
+    @property
+    def file(self) -> str:
+        return f"_kernels/quantize/{self.kernel}.cu"
+
 
 def choose_launch(x: View, mode: Scaling, sm_count: int, *, measures: bool) -> QuantizerLaunch:
     """`measures` says whether the tiles look for their largest magnitudes."""
-    is_transposed = has_whole_runs(x, axis=1) and x.shape[2] % SPAN == 0
-    if is_transposed and suits_squares(x, mode) and x.size > _SMALL:
+    if is_large_and_transposed(x) and suits_squares(x, mode):
         return _transposed(x, mode)
     grid = TileGrid.of(x, _tile_height(mode), _tile_width(x, mode, measures=measures))
     return _straight(x, grid, sm_count)
@@ -82,6 +85,11 @@ def choose_launch(x: View, mode: Scaling, sm_count: int, *, measures: bool) -> Q
 
 def is_small_tensor(x: View, mode: Scaling) -> bool:
     return mode is TENSOR and x.size <= _SMALL
+
+
+def is_large_and_transposed(x: View) -> bool:
+    """Whether its rows lie side by side, so that a thread can load a span of runs."""
+    return has_whole_runs(x, axis=1) and x.shape[2] % SPAN == 0 and x.size > _SMALL
 
 
 def suits_squares(x: View, mode: Scaling) -> bool:

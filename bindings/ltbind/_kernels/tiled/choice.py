@@ -114,7 +114,7 @@ def possible_tilings(product: Multiplication, device: Device) -> Sequence[Tiling
 
 def _sizes_of(product: Multiplication) -> _Sizes:
     groups = product.groups.size if product.groups else 0
-    adds_steps = product.has_blocks or product.dtype in FP8
+    adds_steps = product.has_coarse_blocks or product.dtype in FP8
     return _Sizes(
         product.m, product.n, product.k, product.batch, groups, Operands.of(product), adds_steps
     )
@@ -157,7 +157,8 @@ def _microseconds(tiling: HopperTiling, sizes: _Sizes, sm_count: int) -> float:
 
     # For 128 of k.
     arithmetic = 0.292 * places * rows * x_bytes / 128**2
-    loads = 0.231 * (places + rows * x_bytes) / 256
+    w_bytes = 1 / sizes.operands.w_packing
+    loads = 0.231 * (places * w_bytes + rows * x_bytes) / 256
     latency = 0.143 if sizes.is_weight_only else 0.075
     if sizes.is_weight_only:
         arithmetic += 0.24 * places / 128
@@ -168,7 +169,7 @@ def _microseconds(tiling: HopperTiling, sizes: _Sizes, sm_count: int) -> float:
     filled_rows = sizes.batch * sizes.m / row_tiles
     epilogue = (0.887 + 0.322 * tiling.tiles * filled_rows / 128) / at_once
     work = jobs * (sizes.k / 128 / tiling.split * step + epilogue)
-    memory = 0.229e-6 * sizes.weights * sizes.n * sizes.k
+    memory = 0.229e-6 * sizes.weights * sizes.n * sizes.k * w_bytes
     exchange = 1.176 * (1 + places * rows / 128**2) if tiling.split > 1 else 0
     return _overlapped(work, memory) + exchange
 

@@ -19,8 +19,8 @@ constexpr int X_BOXES = STEP * X_BYTES / X_ROW_BYTES;
 // Hopper adds FP8 products with about 14 bits, so each step's sums are added up in float32.
 constexpr bool ADDS_STEPS = BLOCKED || !(WEIGHT_ONLY || X_CODE == I8);
 
-// The copy engine cannot gather rows, and would load those of the next group too.
-constexpr bool THREADS_COPY = GROUPED || SCALE_X_CODE != NONE;
+// The copy engine cannot gather rows, would load those of the next group too, and takes no scales.
+constexpr bool THREADS_COPY = GROUPED || SCALE_X_CODE != NONE || MICROSCALED;
 
 // Where registers are short, the feeding warpgroup gives most of its own to the others.
 constexpr int EVEN_REGISTERS = (1 << 16) / (RESIDENT * THREADS) / 8 * 8;
@@ -38,7 +38,7 @@ static_assert(STEP == 128 || (STEP == 64 && WEIGHT_ONLY));
 static_assert(SPLIT >= 1 && SPLIT <= MOST_CLUSTER_BLOCKS && !(GROUPED && SPLIT > 1));
 
 struct Stage {
-    alignas(BOX_ALIGNMENT) u8 w[PLACES][STEP];
+    alignas(BOX_ALIGNMENT) u8 w[PLACES][W_ROW_BYTES];
     alignas(BOX_ALIGNMENT) u8 x[X_BOXES][ROWS][X_ROW_BYTES];
 };
 
@@ -52,7 +52,9 @@ struct Shared {
     u64 barriers[STAGES][2];
 };
 extern __shared__ Shared shared[];
-static_assert(sizeof(Shared) == SHARED_BYTES);
+static_assert(sizeof(Shared) + MICRO_BYTES == SHARED_BYTES);
+
+DEVICE MicroStage& micro_stage(u32 stage) { return ((MicroStage*)(shared + 1))[stage]; }
 
 typedef Ring<STAGES> StageRing;
 

@@ -21,7 +21,7 @@ DEVICE void prefetch_first_job(const Parameters& p) {
         UNROLL
         for (int place = 0; place < PLACES; place += W_BOX_ROWS) {
             const int batch = map_batch(p.w_strides, job.batch);
-            prefetch_box(p.w_map, step * STEP, job.row_of_w(p, place), batch);
+            prefetch_box(p.w_map, step * W_ROW_BYTES, job.row_of_w(p, place), batch);
         }
     }
 }
@@ -32,7 +32,7 @@ DEVICE void load_boxes(const Parameters& p, const Job& job, int step, const Stag
     barrier_expect(ring.filled(), sizeof(stage.w) + (GROUPED ? 0 : sizeof(stage.x)));
     UNROLL
     for (int place = 0; place < PLACES; place += W_BOX_ROWS) {
-        load_box(shared_address(stage.w[place]), ring.filled(), p.w_map, step * STEP,
+        load_box(shared_address(stage.w[place]), ring.filled(), p.w_map, step * W_ROW_BYTES,
                  job.row_of_w(p, place), map_batch(p.w_strides, job.batch));
     }
     if constexpr (!GROUPED) {
@@ -89,6 +89,16 @@ public:
     }
 };
 
+// A thread's share: those of one place in every 128. It has no registers to keep their addresses.
+DEVICE void copy_microscales(const Parameters& p, const Job& job, int step, MicroStage& stage) {
+    UNROLL
+    for (int first = 0; first < PLACES; first += WARPGROUP_THREADS) {
+        const int place = first + threadIdx.x % WARPGROUP_THREADS;
+        if (place >= PLACES) break;
+        stage[place].start_copy(job.microscales(p, place), p.micro_layout.blocks, step);
+    }
+}
+
 DEVICE void feed(const Parameters& p) {
     constexpr int SCALED_ROWS = (ROWS + WARPGROUP_THREADS - 1) / WARPGROUP_THREADS;  // of a thread
     const int thread = threadIdx.x % WARPGROUP_THREADS;
@@ -110,6 +120,7 @@ DEVICE void feed(const Parameters& p) {
             ring.wait_until_emptied();
             if (is_first_warp && elected()) load_boxes(p, job, step, ring);
             if constexpr (GROUPED) row_copies.start(p, step, shared->stages[ring.stage]);
+            if constexpr (MICROSCALED) copy_microscales(p, job, step, micro_stage(ring.stage));
             // Scales that hold for all of k come with the last step.
             if (SCALE_X_CODE != NONE && (BLOCKED || step + 1 == steps.end)) {
                 UNROLL

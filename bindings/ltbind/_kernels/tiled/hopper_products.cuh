@@ -1,7 +1,10 @@
 // How a warpgroup of hopper.cu multiplies its panel.
 
 typedef float Totals[TILES][SUMS];
-typedef Widener<WEIGHT_ONLY ? X_CODE : F16> RowWidener;
+constexpr int WIDE_CODE = WEIGHT_ONLY ? X_CODE : F16;
+typedef Widener<WIDE_CODE> RowWidener;
+
+constexpr int WIDE_PRODUCT_K = 16, PRODUCTS_OF_HALF = STEP / 2 / WIDE_PRODUCT_K;  // of a step
 
 // The first place of the warp's first tile.
 DEVICE int place_in_panel() { return own_warp() % 4 * MMA_A_ROWS; }
@@ -65,42 +68,109 @@ DEVICE void start_8_bit_tile(Value (&sums)[SUMS], u32 stage, int place) {
     commit_products();
 }
 
-// The same for a 16-bit x. One half of the step is widened while the half before is multiplied.
+// Half a step of one of a lane's rows of w, on its way from shared memory to the tensor cores.
 //
 // wgmma fixes the order of k: of every 16 values, a lane supplies the two from 2 * member on, and
 // the two that come 8 later.
+class HalfRow {
+    MmaRow stored[PRODUCTS_OF_HALF];
+
+    // Of four words with eight values each, the lane's byte of each.
+    static DEVICE u32 own_bytes(MmaRow first, MmaRow second) {
+        const u32 of_both_words = 0x40 + 0x11 * mma_member();
+        return __byte_perm(permuted(first.first, first.second, of_both_words),
+                           permuted(second.first, second.second, of_both_words), 0x5410);
+    }
+
+public:
+    // For the product i of this half. The row lies `offset` bytes after `row`, which is an address
+    // with the swizzle of the first piece.
+    DEVICE void load(int i, u32 row, int offset, int first_k) {
+        const int byte = (first_k + i * WIDE_PRODUCT_K) / W_PACKING;
+        if constexpr (!PACKED) {
+            const u32 at = ((row + 2 * mma_member()) ^ byte) + offset;
+            stored[i] = {load_two_shared_bytes(at), load_two_shared_bytes(at + 8)};
+        } else if (i % 2 == 0) {  // a piece serves two
+            const uint4 piece = load_shared_piece((row ^ byte) + offset);
+            stored[i] = {piece.x, piece.y};
+            stored[i + 1] = {piece.z, piece.w};
+        }
+    }
+
+    // For the product i of this half.
+    DEVICE MmaRow widened(int i, RowWidener& widener, const Microscale<WIDE_CODE>& scale) const {
+        if constexpr (PACKED) {
+            const u32 word = own_bytes(stored[i - i % 2], stored[i - i % 2 + 1]);
+            const int first = i % 2 * 2;
+            return {widener.pair(word, first, scale), widener.pair(word, first + 1, scale)};
+        }
+        return {widener.pair(stored[i].first, 0, scale), widener.pair(stored[i].second, 0, scale)};
+    }
+};
+
+// A step's microscales for a lane's two places of a tile. The four lanes that have these places
+// each convert a quarter, which spares the step a tenth of its instructions.
+class TileMicroscales {
+    static constexpr int COUNT = (StepMicroscales::BLOCKS + MMA_MEMBERS - 1) / MMA_MEMBERS;
+
+    u32 own[COUNT];
+
+public:
+    DEVICE TileMicroscales(const PlaceScales& scales, const StepMicroscales* staged, int tile,
+                           int step) {
+        UNROLL
+        for (int i = 0; i < COUNT; ++i) {
+            own[i] =
+                scales.microscales<WIDE_CODE>(staged, tile, step, i * MMA_MEMBERS + mma_member());
+        }
+    }
+
+    // Those of the block with this value of k. The whole warp must call it.
+    DEVICE u32 at(int k) const {
+        if constexpr (!MICROSCALED) return 0;
+        const int block = k / MICRO_WIDTH;
+        return __shfl_sync(ALL_LANES, own[block / MMA_MEMBERS], block % MMA_MEMBERS, MMA_MEMBERS);
+    }
+};
+
+// `start_8_bit_tile`, for a 16-bit x. One half of the step is widened while the half before is
+// multiplied.
 template <class Value>
-DEVICE void start_widened_tile(Value (&sums)[SUMS], u32 stage, int place,
-                               RowWidener (&wideners)[2]) {
-    constexpr int PRODUCT_K = 16, PRODUCTS = STEP / 2 / PRODUCT_K;
-    const u32 swizzle = STEP == 128 ? mma_group() : mma_group() / 2;
-    const u32 in_stage = (place + place_in_panel() + mma_group()) * STEP;
-    const u32 own = stage + in_stage + swizzle * PIECE_BYTES + 2 * mma_member();
+DEVICE void start_widened_tile(Value (&sums)[SUMS], u32 stage, int place, RowWidener (&wideners)[2],
+                               const TileMicroscales& microscales) {
+    constexpr int SWIZZLED_LINE = 128;  // the rows that share so many bytes are swizzled alike
+    const u32 swizzle = mma_group() / (SWIZZLED_LINE / W_ROW_BYTES);
+    const u32 in_stage = (place + place_in_panel() + mma_group()) * W_ROW_BYTES;
+    const u32 own = stage + in_stage + swizzle * PIECE_BYTES;
     UNROLL
     for (int first_k = 0; first_k < STEP; first_k += STEP / 2) {
-        MmaRow w[PRODUCTS][2];
+        HalfRow rows[2];
         UNROLL
-        for (int i = 0; i < PRODUCTS; ++i) {
-            UNROLL
-            for (int half = 0; half < 2; ++half) {
-                const u32 at = (own ^ (first_k + i * PRODUCT_K)) + 8 * half * STEP;
-                w[i][half] = {load_two_shared_bytes(at), load_two_shared_bytes(at + 8)};
-            }
+        for (int i = 0; i < PRODUCTS_OF_HALF; ++i) {
+            rows[0].load(i, own, 0, first_k);
+            rows[1].load(i, own, 8 * W_ROW_BYTES, first_k);
         }
+        u32 scales[PRODUCTS_OF_HALF];
         UNROLL
-        for (int i = 0; i < PRODUCTS; ++i) {
+        for (int i = 0; i < PRODUCTS_OF_HALF; ++i) {
+            const int k = i * WIDE_PRODUCT_K;
+            scales[i] = k % MICRO_WIDTH == 0 ? microscales.at(first_k + k) : scales[i - 1];
+        }
+        MmaRow w[PRODUCTS_OF_HALF][2];
+        UNROLL
+        for (int i = 0; i < PRODUCTS_OF_HALF; ++i) {
             UNROLL
             for (int half = 0; half < 2; ++half) {
                 MmaRow& row = w[i][half];
-                row = {wideners[half].pair(row.first, 0), wideners[half].pair(row.second, 0)};
+                row = rows[half].widened(i, wideners[half], {scales[i], half});
                 // Or else the compiler widens between the products, and they wait for each other.
                 asm volatile("" : "+r"(row.first), "+r"(row.second));
             }
         }
         begin_products();
         UNROLL
-        for (int i = 0; i < PRODUCTS; ++i) {
-            const int k = first_k + i * PRODUCT_K;
+        for (int i = 0; i < PRODUCTS_OF_HALF; ++i) {
+            const int k = first_k + i * WIDE_PRODUCT_K;
             if (k == 0) {
                 start_product<!ADDS_STEPS>(sums, w[i], describe_x(stage, k));
             } else {
@@ -130,11 +200,14 @@ class Panel {
     DEVICE const float* row_scales(u32 stage) const { return shared->row_scales[stage]; }
 
     template <class Value>
-    DEVICE void start_tile(Value (&sums)[SUMS], int tile) {
+    DEVICE void start_tile(Value (&sums)[SUMS], int tile, int step) {
         const u32 stage = shared_address(shared->stages) + ring.stage * sizeof(Stage);
         const int place = first_place + tile * PRODUCT_ROWS;
         if constexpr (WEIGHT_ONLY) {
-            start_widened_tile(sums, stage, place, wideners[tile]);
+            const int own_place = place + place_in_panel() + mma_group();
+            const TileMicroscales microscales(place_scales, micro_stage(ring.stage) + own_place,
+                                              tile, step);
+            start_widened_tile(sums, stage, place, wideners[tile], microscales);
         } else {
             start_8_bit_tile(sums, stage, place);
         }
@@ -187,7 +260,7 @@ public:
             UNROLL
             for (int tile = 0; tile < TILES; ++tile) {
                 pin(sums);
-                start_tile(sums, tile);
+                start_tile(sums, tile, step);
                 if constexpr (BLOCKED) {
                     add_scaled_step(totals[tile], sums, tile);
                 } else {
@@ -216,7 +289,7 @@ public:
             ring.wait_until_filled();
             UNROLL
             for (int tile = 0; tile < TILES; ++tile) {
-                start_tile(sums[tile], tile);
+                start_tile(sums[tile], tile, step);
                 if (tile > 0) continue;
                 wait_for_products<1>();
                 if (step > steps.first) release(previous.emptied());

@@ -5,7 +5,7 @@ from typing import Any
 from ltbind._formats.elements import BF16, F16, F32, F64, I8, I32, I64, NARROW
 from ltbind._formats.encodings import Encodings
 from ltbind._formats.scalings import SQUARES, STRIPS, TENSOR, VECTOR
-from ltbind._kernels import tensor_maps
+from ltbind._kernels import microscales, tensor_maps
 from ltbind._kernels.epilogue import TERMS, activation_number, code_of, epilogue_struct
 from ltbind._kernels.multiplication import INT8_SUM_LIMIT, Multiplication
 from ltbind._kernels.scales import scale_layout
@@ -29,7 +29,7 @@ from ltbind._runtime.plan.scalars import BOTH, Scalars
 
 _SCALINGS = (TENSOR, VECTOR, STRIPS, SQUARES)
 X_ENCODINGS = Encodings((*NARROW, F16, BF16), _SCALINGS)
-W_ENCODINGS = Encodings(NARROW, _SCALINGS)
+W_ENCODINGS = Encodings(NARROW, _SCALINGS, has_microscaled=True)
 K_MULTIPLE = ALIGNMENT = 16  # of x and w, whose k is contiguous
 
 _X_ROW_BYTES = 128  # of a box
@@ -42,7 +42,9 @@ def obstacle(product: Multiplication, capability: tuple[int, int]) -> str | None
     if capability < (8, 0):
         return "the tiled kernel needs compute capability 8.0"
     has_float64 = any(view.dtype is F64 for view in (product.d, *product.epilogue.terms.values()))
-    sums_overflow = product.dtype is I8 and not product.has_blocks and product.k >= INT8_SUM_LIMIT
+    sums_overflow = (
+        product.dtype is I8 and not product.has_coarse_blocks and product.k >= INT8_SUM_LIMIT
+    )
     if product.d.dtype is I32 or has_float64 or sums_overflow:
         return "the tiled kernel computes in float32"
     for factor, encodings in ((product.b, W_ENCODINGS), (product.a, X_ENCODINGS)):
@@ -50,12 +52,12 @@ def obstacle(product: Multiplication, capability: tuple[int, int]) -> str | None
             return f"the tiled kernel takes no {factor.multiplied_as}"
     if not product.k:
         return "the weight is empty"
-    scale = product.b.scale
+    scale = product.b.coarse.scale
     if scale and scale.span.last - scale.span.first >= _INDEX_LIMIT:
         return "the weight's scales lie 2 GiB apart"
     if product.batch * (product.m // 16 + 1) * (product.n // 32 + 1) >= _INDEX_LIMIT:
         return "it could have 2^31 tiles"
-    return None
+    return microscales.obstacle(product, "the tiled kernel")
 
 
 def add_tiled(builder: Builder, product: Multiplication, tiling: Tiling) -> None:
@@ -89,7 +91,8 @@ def add_tiled(builder: Builder, product: Multiplication, tiling: Tiling) -> None
         "x": product.a.stored,
         "w": product.b.stored,
         "scale_x": product.a.scale,
-        "scale_w": product.b.scale,
+        "scale_w": product.b.coarse.scale,
+        "microscales": product.b.microscale,
         "target": product.d,
         "group_ends": product.groups,
         "gathered_rows": product.gathered_rows,
@@ -119,15 +122,16 @@ def _defines(product: Multiplication, tiling: Tiling) -> Defines:
     return {
         "X_CODE": product.dtype.code,
         "W_CODE": product.b.dtype.code,
+        "MICRO_CODE": code_of(product.b.microscale),
         "TARGET_CODE": product.d.dtype.code,
         "SCALE_X_CODE": code_of(product.a.scale),
-        "SCALE_W_CODE": code_of(product.b.scale),
+        "SCALE_W_CODE": code_of(product.b.coarse.scale),
         "C_CODE": code_of(epilogue.c),
         "BIAS_CODE": code_of(epilogue.bias),
         "RESIDUAL_CODE": code_of(epilogue.residual),
         "ACTIVATION": activation_number(epilogue.activation),
         "PLAIN": int(_is_plain(product)),
-        "BLOCKED": int(product.has_blocks),
+        "BLOCKED": int(product.has_coarse_blocks),
         "W_SCALE_ROWS": _rows_that_share_a_scale(product),
         "GROUPED": int(product.groups is not None),
         "ROWS": tiling.rows,
@@ -162,7 +166,8 @@ def _layouts(product: Multiplication) -> dict[str, Any]:
         "target_strides": product.d.steps,
         "term_strides": [terms[name].steps if name in terms else () for name in TERMS],
         "scale_x_layout": scale_layout(product.a.scale, product.a.mode),
-        "scale_w_layout": scale_layout(product.b.scale, product.b.mode),
+        "scale_w_layout": scale_layout(product.b.coarse.scale, product.b.coarse.mode),
+        "micro_layout": microscales.layout(product.b),
     }
     if ends := product.groups:
         pitch = ends.steps[0] * ends.dtype.size
@@ -172,7 +177,7 @@ def _layouts(product: Multiplication) -> dict[str, Any]:
 
 def _maps(product: Multiplication, tiling: HopperTiling) -> dict[str, TensorMap]:
     w_rows = tiling.panel // 2 if product.epilogue.is_gated else tiling.places
-    maps = {"w_map": _map(product.b.stored, w_rows, tiling.step)}
+    maps = {"w_map": _map(product.b.stored, w_rows, tiling.step // product.b.packing)}
     if product.groups is None:
         maps["x_map"] = _map(product.a.stored, tiling.rows, _X_ROW_BYTES // product.dtype.size)
     return maps

@@ -22,23 +22,30 @@ constexpr int OPERAND_CODE = WEIGHT_ONLY || X_CODE == I8 ? X_CODE : F16;
 
 static_assert(PANEL == PLACES && PLACES % WARP_PLACES == 0 && ROWS % WARP_ROWS == 0);
 static_assert(WARP_ROWS % MMA_B_ROWS == 0 && ROWS <= THREADS);
+static_assert(!MICROSCALED || PLACES <= THREADS);
 static_assert(STEP % 128 == 0 && STEP % (SPLIT * SPAN) == 0 && STAGES >= 2);
 
-// Rows of an operand. Odd ones swap their pieces, so that two rows' reads meet in no bank.
-template <int COUNT, int ELEMENT_BYTES>
+constexpr int W_BITS = 8 / W_PACKING, X_BITS = 8 * X_BYTES;
+
+// Rows of an operand. Those that are read together have their pieces in different orders, so that
+// they meet in no bank: two rows, or four that are packed.
+template <int COUNT, int BITS>
 struct Operand {
-    static constexpr int ROW_BYTES = STEP * ELEMENT_BYTES;
-    static constexpr int SWAPPED_BYTES = ELEMENT_BYTES == 1 ? SPAN : PIECE_BYTES;
-    alignas(128) u8 rows[COUNT][ROW_BYTES];
+    static constexpr int LINE_BYTES = 128;
+    static constexpr int ROW_BYTES = STEP * BITS / 8, SPAN_BYTES = SPAN * BITS / 8;
+    static constexpr int ROWS_AT_ONCE = BITS == 4 ? 4 : 2;
+    alignas(LINE_BYTES) u8 rows[COUNT][ROW_BYTES];
 
     DEVICE const u8* piece(int row, int byte) const {
-        return &rows[row][byte ^ row % 2 * SWAPPED_BYTES];
+        constexpr int SWAPPED_BYTES = BITS == 16 ? PIECE_BYTES : SPAN_BYTES;
+        constexpr int ROWS_OF_LINE = ROW_BYTES < LINE_BYTES ? LINE_BYTES / ROW_BYTES : 1;
+        return &rows[row][byte ^ row % ROWS_AT_ONCE / ROWS_OF_LINE * SWAPPED_BYTES];
     }
 };
 
 struct Stage {
-    Operand<PLACES, 1> w;
-    Operand<ROWS, X_BYTES> x;
+    Operand<PLACES, W_BITS> w;
+    Operand<ROWS, X_BITS> x;
     float row_scales[SCALE_BLOCKS][SCALE_X_CODE == NONE ? 2 : ROWS];
 };
 
@@ -47,7 +54,9 @@ union Shared {
     StagedRow parts[SPLIT][ROWS];  // once the stages have been read
 };
 extern __shared__ Shared shared[];
-static_assert(sizeof(Shared) == SHARED_BYTES);
+static_assert(sizeof(Shared) + MICRO_BYTES == SHARED_BYTES);
+
+DEVICE MicroStage& micro_stage(int step) { return ((MicroStage*)(shared + 1))[step % STAGES]; }
 
 typedef float Totals[TILES][SUMS];
 
@@ -57,11 +66,12 @@ DEVICE int own_part() { return SPLIT > 1 ? own_warp() / (PLACE_WARPS * ROW_WARPS
 
 // A thread's share of an operand: the same piece of every so many rows. Rows beyond the operand are
 // zeros.
-template <int COUNT, int ELEMENT_BYTES>
+template <int COUNT, int BITS>
 class Copies {
-    typedef Operand<COUNT, ELEMENT_BYTES> Target;
+    typedef Operand<COUNT, BITS> Target;
+    static constexpr int STORED_BYTES = BITS == 16 ? 2 : 1;  // in which strides count
     static constexpr int PIECES = Target::ROW_BYTES / PIECE_BYTES, APART = THREADS / PIECES;
-    static_assert(THREADS % (2 * PIECES) == 0 && COUNT % APART == 0);
+    static_assert(THREADS % (Target::ROWS_AT_ONCE * PIECES) == 0 && COUNT % APART == 0);
 
     const u8* matrix;
     u32 pitch;
@@ -74,8 +84,8 @@ public:
     template <class RowInMatrix>
     DEVICE Copies(const void* array, const MatrixStrides& strides, int batch,
                   RowInMatrix row_in_matrix)
-        : matrix((const u8*)array + batch * strides.batch * ELEMENT_BYTES),
-          pitch(strides.row * ELEMENT_BYTES) {
+        : matrix((const u8*)array + batch * strides.batch * STORED_BYTES),
+          pitch(strides.row * STORED_BYTES) {
         UNROLL
         for (int i = 0; i < COUNT / APART; ++i) {
             rows[i] = row_in_matrix(threadIdx.x / PIECES + i * APART);
@@ -85,7 +95,7 @@ public:
     DEVICE void start(Target& target, int step, int k) const {
         const int in_step = threadIdx.x % PIECES * PIECE_BYTES;
         const int byte = step * Target::ROW_BYTES + in_step;
-        const bool is_within = byte < k * ELEMENT_BYTES;
+        const bool is_within = byte < (BITS == 4 ? k / 2 : k * STORED_BYTES);
         const u8* from = matrix + (is_within ? byte : 0);
         const u32 to = shared_address(target.piece(threadIdx.x / PIECES, in_step));
         UNROLL
@@ -103,14 +113,15 @@ DEVICE int scale_block(const Parameters& p, int k) {
 }
 
 class Fetcher {
-    typedef Copies<PLACES, 1> WCopies;
-    typedef Copies<ROWS, X_BYTES> XCopies;
+    typedef Copies<PLACES, W_BITS> WCopies;
+    typedef Copies<ROWS, X_BITS> XCopies;
 
     const Parameters& p;
     const Job& job;
     const WCopies w;
     const XCopies x;
     const int scaled_row;
+    const u8* const microscales;  // of the place that has this thread's number
 
 public:
     DEVICE Fetcher(const Parameters& p, const Job& job)
@@ -123,7 +134,8 @@ public:
             }),
           x(p.x, p.x_strides, job.target_batch(),
             [&](int row) { return row < job.rows() ? job.row_of_x(p, row) : XCopies::ABSENT; }),
-          scaled_row(job.row_of_x(p, min((int)threadIdx.x, job.rows() - 1))) {}
+          scaled_row(job.row_of_x(p, min((int)threadIdx.x, job.rows() - 1))),
+          microscales(job.microscales(p, threadIdx.x)) {}
 
     // Makes one group of copies, which is empty after the last step.
     DEVICE void fetch(int step) const {
@@ -131,6 +143,9 @@ public:
         if (step < job.steps) {
             w.start(stage.w, step, p.k);
             x.start(stage.x, step, p.k);
+            if (MICROSCALED && threadIdx.x < PLACES) {
+                micro_stage(step)[threadIdx.x].start_copy(microscales, p.micro_layout.blocks, step);
+            }
             // Scales that hold for all of k come with the last step.
             if (SCALE_X_CODE != NONE && threadIdx.x < ROWS && (BLOCKED || step + 1 == job.steps)) {
                 UNROLL
@@ -144,7 +159,8 @@ public:
     }
 };
 
-typedef Widener<OPERAND_CODE == I8 ? F16 : OPERAND_CODE> RowWidener;
+constexpr int WIDE_CODE = OPERAND_CODE == I8 ? F16 : OPERAND_CODE;
+typedef Widener<WIDE_CODE> RowWidener;
 
 // A lane's 16 values of one row, as the operands of two products of int8 or four of 16 bits.
 constexpr int SPAN_PRODUCTS = OPERAND_CODE == I8 ? 2 : 4;
@@ -157,8 +173,13 @@ DEVICE SpanRow from_8_bits(const u8* piece, Widen widen) {
     const uint4 words = *(const uint4*)piece;
     if constexpr (OPERAND_CODE == I8) {
         return {{{words.x, words.y}, {words.z, words.w}}};
-    } else {
-        return {{widen(words.x), widen(words.y), widen(words.z), widen(words.w)}};
+    } else {  // in a loop, since NVRTC 12.1 would count a list's items for int8 too
+        const u32 all[] = {words.x, words.y, words.z, words.w};
+        SpanRow values;
+        UNROLL
+        for (int i = 0; i < SPAN_PRODUCTS; ++i)
+            values.at[i] = widen(all[i]);
+        return values;
     }
 }
 
@@ -182,21 +203,37 @@ DEVICE SpanRow read_x(const X& x, int row, int k) {
     }
 }
 
-// Adds the products of the stage's span that starts at `first_k`.
-DEVICE void add_span(Sum (&sums)[TILES][SUMS], const Stage& stage, int first_k,
-                     RowWidener (&wideners)[TILES][2]) {
+typedef Microscale<WIDE_CODE> RowMicroscale;
+
+DEVICE SpanRow read_w(const u8* piece, RowWidener& widener, const RowMicroscale& scale) {
+    const auto widen = [&](u32 word, int first = 0) {
+        return MmaRow{widener.pair(word, first, scale), widener.pair(word, first + 1, scale)};
+    };
+    if constexpr (!PACKED) return from_8_bits(piece, widen);
+    const uint2 words = *(const uint2*)piece;
+    SpanRow values;
+    UNROLL
+    for (int i = 0; i < SPAN_PRODUCTS; ++i) {
+        values.at[i] = widen(i < 2 ? words.x : words.y, i % 2 * 2);
+    }
+    return values;
+}
+
+// Adds the products of the step's span that starts at `first_k`.
+DEVICE void add_span(Sum (&sums)[TILES][SUMS], int step, int first_k,
+                     const PlaceScales& place_scales, RowWidener (&wideners)[TILES][2]) {
+    const Stage& stage = shared->stages[step % STAGES];
     const int k = first_k + mma_member() * LANE_K;
     SpanRow w[TILES][2];
     UNROLL
     for (int tile = 0; tile < TILES; ++tile) {
+        const int place = first_own_place() + tile * MMA_A_ROWS + mma_group();
+        const u32 microscales = place_scales.microscales<WIDE_CODE>(micro_stage(step) + place, tile,
+                                                                    step, k / MICRO_WIDTH);
         UNROLL
         for (int half = 0; half < 2; ++half) {
-            const int place = first_own_place() + tile * MMA_A_ROWS + 8 * half + mma_group();
-            const auto widen = [&](u32 word) {
-                RowWidener& widener = wideners[tile][half];
-                return MmaRow{widener.pair(word, 0), widener.pair(word, 1)};
-            };
-            w[tile][half] = from_8_bits(stage.w.piece(place, k), widen);
+            const u8* piece = stage.w.piece(place + 8 * half, k / W_PACKING);
+            w[tile][half] = read_w(piece, wideners[tile][half], RowMicroscale(microscales, half));
         }
     }
     UNROLL
@@ -246,7 +283,7 @@ DEVICE void multiply(const Parameters& p, const Job& job, Totals& totals) {
         const Stage& stage = shared->stages[step % STAGES];
         UNROLL
         for (int k = 0; k < PART_K; k += SPAN) {
-            add_span(sums, stage, first_k + k, wideners);
+            add_span(sums, step, first_k + k, place_scales, wideners);
             if (k == 0) fetcher.fetch(step + STAGES - 1);  // while the tensor cores are busy
         }
         if constexpr (BLOCKED) add_scaled_sums(stage.row_scales[first_k / BLOCK_COLUMNS]);

@@ -2,17 +2,6 @@
 // the epilogue to a run of neighbouring columns, and reads and writes 16 bytes at a time.
 #include "_kernels/tiled/sums.cuh"
 
-template <int CODE>
-DEVICE u32 pair_of(float low, float high) {
-    u32 pair;
-    if constexpr (CODE == F16) {
-        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    } else {
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    }
-    return pair;
-}
-
 // One row of a panel's sums. The runs' first halves lie apart from their second ones, with a gap
 // between, so that neither the writes nor the reads meet in a bank.
 struct alignas(16) StagedRow {

@@ -11,11 +11,12 @@ typedef SumOf<X_CODE> Sum;
 constexpr int half_of(int i) { return i / 2 % 2; }
 DEVICE int row_of(int i) { return i / 4 * 8 + 2 * mma_member() + i % 2; }
 
-// Widens the words of one row of w to the type in which they are multiplied. Other encodings of w
-// would each get a branch here.
+// Widens the words of one row of w to the type in which they are multiplied.
 template <int WIDE_CODE>
 class Widener {
-    static constexpr bool LOSES_NAN = W_CODE == E4M3 && WIDE_CODE == BF16;
+    // The type in which 8-bit values first arrive.
+    static constexpr int FIRST_CODE = Microscale<WIDE_CODE>::CODE;
+    static constexpr bool LOSES_NAN = W_CODE == E4M3 && FIRST_CODE == BF16;
     static constexpr u32 NAN_CARRIES = 0x08000800;
     u32 carries = 0;
 
@@ -23,14 +24,12 @@ class Widener {
     // multiplication restores their size. Only a NaN's bits are all set, and so carry if 1 is
     // added.
     DEVICE u32 bfloat16_of_e4m3(u32 word, int half) {
-        constexpr u32 FACTORS = 0x7b807b80, MINUS_ZEROS = 0x80008000;  // 2^120
+        constexpr u32 FACTORS = 0x7b807b80;  // 2^120
         constexpr u32 UNITS = 0x00100010;
         const u32 byte_and_sign_twice = half ? 0xb3a2 : 0x9180;
-        u32 spread;
-        asm("prmt.b32 %0, %1, 0, %2;" : "=r"(spread) : "r"(word), "r"(byte_and_sign_twice));
-        const u32 bits = spread << 4 & 0x87f087f0;
+        const u32 bits = permuted(word, 0, byte_and_sign_twice) << 4 & 0x87f087f0;
         carries |= bits + UNITS;
-        return fused(bits, FACTORS, MINUS_ZEROS);
+        return product_of_pairs<BF16>(bits, FACTORS);
     }
 
     // 128 plus the low seven bits, less 128 or, for a negative value, 256.
@@ -47,14 +46,8 @@ class Widener {
         return result;
     }
 
-    static DEVICE u32 fused(u32 a, u32 b, u32 c) {
-        u32 result;
-        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-        return result;
-    }
-
 public:
-    // The two values in the low (0) or high (1) half of a word.
+    // The two 8-bit values in the low (0) or high (1) half of a word, before any microscale.
     DEVICE u32 pair(u32 word, int half) {
         if constexpr (LOSES_NAN) {
             return bfloat16_of_e4m3(word, half);
@@ -62,8 +55,19 @@ public:
             const Pairs bytes = as_low_bytes(word, 0);
             return bfloat16_of_int8(half ? bytes.high : bytes.low);
         } else {
-            const Pairs pairs = widened<W_CODE, WIDE_CODE>(word);
+            const Pairs pairs = widened<W_CODE, FIRST_CODE>(word);
             return half ? pairs.high : pairs.low;
+        }
+    }
+
+    // The pair i of a word, which has two of 8 bits or four of 4, times any microscale.
+    DEVICE u32 pair(u32 word, int i, const Microscale<WIDE_CODE>& scale) {
+        if constexpr (PACKED) {
+            return scale.applied_to_byte(word, i);
+        } else if constexpr (MICROSCALED) {
+            return scale.applied(pair(word, i));
+        } else {
+            return pair(word, i);
         }
     }
 
@@ -97,6 +101,7 @@ class PlaceScales {
     const Format::Stored* of_batch;
     int offsets[TILES][DISTINCT];
     Format::Stored loaded[TILES][DISTINCT];
+    u32 micro_addresses[TILES][DISTINCT];
 
 public:
     // The lane's tiles start at the place `first`, and are `pitch` apart.
@@ -109,6 +114,7 @@ public:
             for (int half = 0; half < DISTINCT; ++half) {
                 const int place = first + tile * pitch + 8 * half + mma_group();
                 offsets[tile][half] = first_scale(layout, 0, min(job.row_of_w(p, place), p.n - 1));
+                if (MICROSCALED) micro_addresses[tile][half] = (u64)job.microscales(p, place);
             }
         }
     }
@@ -126,7 +132,21 @@ public:
     }
 
     DEVICE float at(int tile, int half) const {
-        return SCALE_W_CODE == NONE ? 1 : Format::read(loaded[tile][half % DISTINCT]);
+        return (SCALE_W_CODE == NONE ? 1 : Format::read(loaded[tile][half % DISTINCT])) *
+               MICRO_GAIN;
+    }
+
+    // The microscales of a tile's two places, converted, for one of the step's blocks. `staged` has
+    // those of the first place.
+    template <int WIDE_CODE>
+    DEVICE u32 microscales(const StepMicroscales* staged, int tile, int step, int block) const {
+        static_assert(!MICROSCALED || DISTINCT == 2);
+        if constexpr (!MICROSCALED) return 0;
+        const auto byte = [&](int half) {
+            const u32 lead = StepMicroscales::lead_of(micro_addresses[tile][half], step);
+            return staged[8 * half].byte(lead, block);
+        };
+        return Microscale<WIDE_CODE>::converted(byte(0), byte(DISTINCT - 1));
     }
 };
 

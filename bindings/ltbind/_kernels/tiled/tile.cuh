@@ -1,18 +1,19 @@
 // What both forms of the tiled kernel share: the macros, the parameters, and a tile's geometry.
 //
-// They compute target = epilogue(x[m, k] @ w[n, k].T) for an 8-bit w, as its transpose: w is the
+// They compute target = epilogue(x[m, k] @ w[n, k].T) for a narrow w, as its transpose: w is the
 // tensor cores' first operand, which may come from registers, and so can be widened there.
 //
 // A tile has ROWS of x and PLACES of w. Its places come in panels, each of which some threads
 // finish together. If gated, a panel has the gates in its first half and their `up` in its second.
 //
 // X_CODE, W_CODE, TARGET_CODE      the types. x has 8 bits, or 16 in a weight-only product
-// SCALE_X_CODE, SCALE_W_CODE       those of the scales, or NONE
+// MICRO_CODE                       that of the microscales of w, or NONE
+// SCALE_X_CODE, SCALE_W_CODE       those of the other scales, or NONE
 // C_CODE, BIAS_CODE, RESIDUAL_CODE those of the epilogue's terms, or NONE
 // ACTIVATION                       an `Activation`
 // PLAIN                            whether the epilogue has only a bias and an activation, and
 //                                  all runs of the target are whole and aligned
-// BLOCKED                          whether a scale changes along k
+// BLOCKED                          whether one of those other scales changes along k
 // W_SCALE_ROWS                     16 if so many neighbouring places always share a scale, or 1
 // GROUPED                          whether the rows of x are divided among the batches of w
 // ROWS, PLACES, PANEL              the tile
@@ -24,11 +25,13 @@
 #include "_kernels/include/copies.cuh"
 #include "_kernels/include/epilogue.cuh"
 #include "_kernels/include/matrices.cuh"
+#include "_kernels/include/microscales.cuh"
 #include "_kernels/include/scales.cuh"
 
 constexpr bool WEIGHT_ONLY = is_16_bit_value(X_CODE);
 constexpr bool GATED = ACTIVATION == SWIGLU;
 constexpr int X_BYTES = WEIGHT_ONLY ? 2 : 1;
+constexpr int W_ROW_BYTES = STEP / W_PACKING;  // in a stage
 constexpr int PIECE_BYTES = 16;  // of one copy. Rows of x and w are whole pieces, and so aligned
 
 // Whether the next kernel may start while this one runs. That gains 5% between weight-only layers.
@@ -39,7 +42,8 @@ constexpr bool LETS_NEXT_START = WEIGHT_ONLY && !GROUPED;
 constexpr int PANEL_COLUMNS = GATED ? PANEL / 2 : PANEL;
 constexpr int TILE_COLUMNS = PLACES / PANEL * PANEL_COLUMNS;
 
-static_assert(is_8_bit_value(W_CODE) && (WEIGHT_ONLY || is_8_bit_value(X_CODE)));
+static_assert(WEIGHT_ONLY || is_8_bit_value(X_CODE));
+static_assert(!MICROSCALED || (WEIGHT_ONLY && !BLOCKED));
 static_assert(WEIGHT_ONLY || (X_CODE == I8) == (W_CODE == I8), "FP8 and int8 do not mix");
 static_assert(SCALE_X_CODE == NONE || SCALE_X_CODE == F32, "they are copied as they are");
 static_assert(is_scale(SCALE_W_CODE) && (W_SCALE_ROWS == 1 || W_SCALE_ROWS == 16));
@@ -68,7 +72,14 @@ EXPORTED struct Parameters {
     ScaleLayout scale_x_layout, scale_w_layout;
     int batches, m, n, k;  // of the target, but n is that of w
     int column_tiles;
+    const u8* microscales;
+    MicroLayout micro_layout;
 };
+
+// The microscales of all stages. If there are any, they follow a form's own shared memory.
+typedef StagedMicroscales<STEP> StepMicroscales;
+typedef StepMicroscales MicroStage[PLACES];
+constexpr int MICRO_BYTES = MICROSCALED ? STAGES * sizeof(MicroStage) : 0;
 
 DEVICE int target_columns(const Parameters& p) { return GATED ? p.n / 2 : p.n; }
 
@@ -87,6 +98,12 @@ struct Job {
         const int within = place % PANEL;
         const int own = column + place / PANEL * PANEL_COLUMNS + within % PANEL_COLUMNS;
         return within < PANEL_COLUMNS ? own : own + p.n / 2;
+    }
+
+    // Places beyond w have those of its last row.
+    DEVICE const u8* microscales(const Parameters& p, int place) const {
+        return microscales_of(p.microscales, p.micro_layout, batch,
+                              min(row_of_w(p, place), p.n - 1));
     }
 
     // For a row of the tile that is below `rows()`.

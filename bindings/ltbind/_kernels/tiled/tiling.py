@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ltbind._kernels import microscales
 from ltbind._kernels.multiplication import Multiplication
 from ltbind._runtime.arrays.views import ceil_div, round_up
 
@@ -20,11 +21,26 @@ class Operands(NamedTuple):
 
     x_bytes: int
     has_x_scales: bool
-    has_blocks: bool
+    has_blocks: bool  # other than microscales
+    w_packing: int = 1
+    micro_width: int = 0  # the values of w that share a microscale, if any
 
     @staticmethod
     def of(product: Multiplication) -> "Operands":
-        return Operands(product.dtype.size, bool(product.a.scales), product.has_blocks)
+        return Operands(
+            x_bytes=product.dtype.size,
+            has_x_scales=bool(product.a.scales),
+            has_blocks=product.has_coarse_blocks,
+            w_packing=product.b.packing,
+            micro_width=microscales.block_width(product.b),
+        )
+
+    def stage_bytes(self, tiling: "Tiling") -> int:
+        """Of the values."""
+        return tiling.step * (tiling.places // self.w_packing + tiling.rows * self.x_bytes)
+
+    def microscale_bytes(self, tiling: "Tiling", stages: int) -> int:
+        return stages * tiling.places * microscales.staged_bytes(self.micro_width, tiling.step)
 
     def row_scale_bytes(self, rows: int) -> int:
         return 4 * (rows if self.has_x_scales else 2)
@@ -59,8 +75,8 @@ class HopperTiling(NamedTuple):
         return min(even + (even - _FEEDER_REGISTERS) // self.consumers // 8 * 8, _MOST_REGISTERS)
 
     def shared_bytes(self, operands: Operands, stages: int) -> int:
-        """The size of hopper.cu's `Shared`, which asserts it."""
-        ring = stages * self.step * (self.places + self.rows * operands.x_bytes)
+        """hopper.cu's `Shared` and the microscales. It asserts their size."""
+        ring = stages * operands.stage_bytes(self)
         staged_row = self.consumers * _staged_row_bytes(self.panel)
         if self.split > 1:
             size = round_up(max(ring, self.rows * staged_row), 1024) + staged_row
@@ -68,7 +84,7 @@ class HopperTiling(NamedTuple):
             staged_rows = 32 if self.tiles == 1 and self.rows > 16 else 16
             size = ring + staged_rows * staged_row
         size += stages * (operands.row_scale_bytes(self.rows) + _BARRIER_PAIR_BYTES)
-        return round_up(size, 1024)
+        return round_up(size, 1024) + operands.microscale_bytes(self, stages)
 
 
 class PortableTiling(NamedTuple):
@@ -92,12 +108,12 @@ class PortableTiling(NamedTuple):
         return warps * self.split * _WARP_THREADS
 
     def shared_bytes(self, operands: Operands, stages: int) -> int:
-        """The size of portable.cu's `Shared`, which asserts it."""
+        """portable.cu's `Shared` and the microscales. It asserts their size."""
         scale_blocks = self.step // BLOCK_COLUMNS if operands.has_blocks else 1
-        stage = self.step * (self.places + self.rows * operands.x_bytes)
+        stage = operands.stage_bytes(self)
         stage = round_up(stage + scale_blocks * operands.row_scale_bytes(self.rows), 128)
         parts = self.split * self.rows * _staged_row_bytes(self.panel)
-        return round_up(max(stages * stage, parts), 128)
+        return round_up(max(stages * stage, parts), 128) + operands.microscale_bytes(self, stages)
 
 
 Tiling = HopperTiling | PortableTiling

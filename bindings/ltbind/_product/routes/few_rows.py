@@ -1,4 +1,4 @@
-"""The routes through ltbind's few-row kernel, which reads an 8-bit weight once and as it is."""
+"""The routes through ltbind's few-row kernel, which reads a quantised weight once and as it is."""
 
 from ltbind._binding.library.type_rules import HOPPER
 from ltbind._formats.elements import FP8
@@ -106,4 +106,5 @@ def _fitted(builder: Builder, product: Product) -> Product:
     """With operands that the kernel can read. One that it quantises itself is so already."""
     fit = Fitter(builder, product, _NEEDS)
     a = product.a.stored if product.a.quantise_to else fit.a()
-    return product.with_stored(a, fit.b())
+    product = product.with_stored(a, fit.b())
+    return product._replace(b=fit.with_microscale(product.b))

@@ -87,7 +87,7 @@ class GroupedTiled(_KernelRoute):
 def _against_widening(rows: int, product: Product, platform: Platform, widening: Reason) -> Cost:
     """With enough rows, a wider copy of the weight costs less than the library's kernels gain."""
     if platform.capability == HOPPER:
-        adds_widened_steps = product.is_weight_only and product.has_blocks
+        adds_widened_steps = product.is_weight_only and product.has_coarse_blocks
         most = _MOST_ROWS_WITH_BLOCKS if adds_widened_steps else rows
     elif not product.is_weight_only:
         most = _MOST_PORTABLE_8_BIT_ROWS
@@ -105,6 +105,7 @@ def _add(builder: Builder, product: Product) -> None:
     """Plan a flat product, with the copies that make its operands ones that the kernel reads."""
     fit = Fitter(builder, product._replace(gathered_rows=None), _NEEDS)
     product = product.with_stored(fit.a(), fit.b())
+    product = product._replace(b=fit.with_microscale(product.b))
     a = product.a
     if a.scale:
         scale = in_float32(builder, f"the scale of {a.name}", a.scale, _NEEDS.who)

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
+
+from numpy.typing import NDArray
 
 from ltbind._formats.activations import Activation
 from ltbind._formats.elements import U8
@@ -53,9 +56,16 @@ class ProductBench(Bench):
         return ExactResult(self.views, self._activation, has_float16_sums=self._has_float16_sums)
 
     def _fill(self, style: SampleStyle) -> None:
-        for name, view in self.views.items():
-            if view.dtype is not U8 and name != "d":
-                own_style = SampleStyle.ONES if name.startswith("scale") else style
-                self.write_repeated(name, samples.period(name, view.dtype, own_style))
+        for name in self.views:
+            period = self._period(name, style)
+            if period is not None:
+                self.write_repeated(name, period)
         self.derive_operands()
         self.update_copies()
+
+    def _period(self, name: str, style: SampleStyle) -> NDArray[Any] | None:
+        """The bits that are repeated over this array, if it is filled."""
+        dtype = self.views[name].dtype
+        if dtype is U8 or name == "d":
+            return None
+        return samples.period(name, dtype, SampleStyle.ONES if name.startswith("scale") else style)

@@ -120,7 +120,7 @@ def add_sums(builder: Builder, operand: Factor, sums: View) -> None:
 
 def _unpadded(product: Product) -> Product:
     """A weight's gradient sums over any number of tokens, and its fast kernels need no padding."""
-    if product.dtype.size != 2 or len(product.d.shape) > 2:
+    if product.dtype.bits != 16 or len(product.d.shape) > 2:
         return product
     views = (product.a.stored.mT, product.b.stored.mT, product.d)
     matrices = [matrix_of(view.broadcast((1, *view.shape))) for view in views]

@@ -36,6 +36,9 @@ class CuPy(Kind):
         strides = element_strides(name, x.data.ptr, x.strides, x.shape, dtype.size)
         return Operand(dtype, x.shape, strides, device=x.data.device_id if x.size else None)
 
+    def has_dtype(self, element: elements.Element) -> bool:
+        return element not in (*elements.FP8, elements.E8M0)
+
     def maker(self, result: Result, device: Device) -> Callable[[Any], Any]:
         shape, dtype, axes = result.stored_shape, result.dtype.numpy(), result.axes
         size = prod(shape) * dtype.itemsize

@@ -35,6 +35,8 @@ _DTYPES = {  # by DLDataTypeCode and bits
     (12, 8): elements.E5M2,
     (14, 8): elements.E8M0,
 }
+_PAIRS = {(17, 4): elements.E2M1_PAIRS}  # those with two lanes
+_BY_LANES = {1: _DTYPES, 2: _PAIRS}
 
 
 class _DLTensor(ctypes.Structure):
@@ -101,7 +103,7 @@ def _export(array: Any, stream: int | None) -> _Export:
 
 def _operand(name: str, array: Any, export: _Export) -> Operand:
     tensor = export.tensor
-    dtype = _DTYPES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
+    dtype = _BY_LANES.get(tensor.lanes, {}).get((tensor.code, tensor.bits))
     if dtype is None:
         given = getattr(array, "dtype", f"DLPack type {tensor.code} of {tensor.bits} bits")
         raise TypeError(f"the dtype of {name} is {given}, which is not supported")

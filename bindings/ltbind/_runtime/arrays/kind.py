@@ -92,6 +92,10 @@ class Kind(Allocator, ABC):
     def maker(self, result: Result, device: Device) -> Callable[[Any], Any]:
         """A function that allocates the result, given the call's first array."""
 
+    def has_dtype(self, element: Element) -> bool:
+        """Whether the library's own functions take arrays of this type."""
+        return True
+
     def is_stand_in(self, array: Any) -> bool:
         """Whether it has a description and no memory, which will do for a rehearsal."""
         return False

@@ -65,6 +65,9 @@ class Torch(Kind):
             negated=x.is_neg(),
         )
 
+    def has_dtype(self, element: elements.Element) -> bool:
+        return element in _ELEMENTS.values()
+
     def is_stand_in(self, x: Any) -> bool:
         return bool(x.is_meta)
 

@@ -53,6 +53,11 @@ def dtype(name: str, value: object) -> Element | None:
     return None if value is None else elements.parse(value, name)
 
 
+def quantised_dtype(name: str, value: object) -> Element | None:
+    """`dtype`, for an option that may be e2m1."""
+    return None if value is None else elements.parse_quantised(value, name)
+
+
 def mode(name: str, value: object) -> Scaling:
     if type(value) is str and value in MODES:  # which spares a call 0.3 us
         return MODES[value]

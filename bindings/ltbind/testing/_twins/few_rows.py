@@ -12,6 +12,7 @@ from ltbind.testing._twins.epilogue import Half, apply_epilogue, is_gated
 from ltbind.testing._twins.formats import VALUES_OF_8_BITS, VALUES_OF_16_BITS, code_among, size_of
 from ltbind.testing._twins.macros import Macros
 from ltbind.testing._twins.scales import Scales
+from ltbind.testing._twins.weights import Weight
 
 _TILE_COLUMNS = 16
 _INT8_SUM_LIMIT = 1 << 17  # from so many products on, an int32 sum can overflow
@@ -47,7 +48,7 @@ class _FewRowsLaunch:
         self.p = p
         self.value_code = code_among(macros, "VALUE_CODE", _VALUES)
         self.x_code = code_among(macros, "X_CODE", _VALUES)
-        self.w_code = code_among(macros, "W_CODE", VALUES_OF_8_BITS)
+        self.w = Weight(macros, p, self.value_code)
         self.target_code = code_among(macros, "TARGET_CODE", _RESULTS)
         self.x_scales = Scales(
             macros, "SCALE_X_CODE", macros["X_BLOCK_WIDTH"], p.scale_x, p.scale_x_layout
@@ -80,17 +81,14 @@ class _FewRowsLaunch:
 
     def check_operands(self) -> None:
         p, piece = self.p, self.macros["PIECE"]
-        for address, code, strides in (
-            (p.x, self.x_code, p.x_strides),
-            (p.w, self.w_code, p.w_strides),
-        ):
-            size = size_of(code)
-            demand_aligned(piece, address, p.k, strides.batch * size, strides.row * size)
-            demand(strides.column == 1, "k is not contiguous")
+        size, strides = size_of(self.x_code), p.x_strides
+        demand_aligned(piece, p.x, strides.batch * size, strides.row * size)
+        demand(strides.column == 1, "k is not contiguous")
+        demand(not (self.w.is_microscaled and self.is_blocked), "k has two kinds of blocks")
         demand_aligned(piece, p.prefetch_bytes)
-        demand(p.prefetch_bytes <= p.k, "the prefetch reaches past a row")
+        demand(p.prefetch_bytes <= self.w.row_bytes, "the prefetch reaches past a row")
         if self.value_code == _numbers.I8:
-            demand(self.w_code == _numbers.I8, "int8 is multiplied by int8 only")
+            demand(self.w.code == _numbers.I8, "int8 is multiplied by int8 only")
             demand(self.is_blocked or p.k < _INT8_SUM_LIMIT, "the int32 sums can overflow")
 
     def check_epilogue(self) -> None:
@@ -102,7 +100,8 @@ class _FewRowsLaunch:
     def check_shared_memory(self) -> None:
         """The struct `Shared`, and after it the values of an x that the block quantises."""
         macros, p = self.macros, self.p
-        stage = self.columns * macros["SPAN"]
+        of_w = macros["SPAN"] // self.w.packing + self.w.staged_microscale_bytes(macros["SPAN"])
+        stage = self.columns * of_w
         if not self.quantizes:
             stage += macros["ROWS"] * macros["SPAN"] * size_of(self.value_code)
         if self.is_blocked:
@@ -181,10 +180,7 @@ class _FewRowsLaunch:
     def _multiply(self, part: _Part, x: Array) -> None:
         """Write this part of the target."""
         p, epilogue = self.p, self.p.epilogue
-        start_of_w = p.w + part.first_batch * p.w_strides.batch
-        shape_of_w = (part.batches, p.n, p.k)
-        w = quantising.read_floats(start_of_w, self.w_code, shape_of_w, _listed(p.w_strides))
-        w = self.w_scales.applied(w, part.first_batch)
+        w = self.w_scales.applied(self.w.read(part.first_batch, part.batches), part.first_batch)
         sums = np.asarray(float(np.float32(epilogue.alpha)) * (x @ w.mT), np.float32)
         width = p.n // 2 if is_gated(self.macros, epilogue) else p.n
 

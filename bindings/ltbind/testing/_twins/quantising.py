@@ -10,7 +10,7 @@ from ltbind.testing._memory import Array
 
 APART = (1, 1, 1)  # strides by which no tiles share a scale
 
-_LARGEST = {_numbers.I8: 127, _numbers.E4M3: 448, _numbers.E5M2: 57344}
+LARGEST = {_numbers.I8: 127, _numbers.E4M3: 448, _numbers.E5M2: 57344, _numbers.E2M1: 6}
 _LEAST_NORMAL = np.float32(2.0**-126)
 
 
@@ -49,10 +49,10 @@ def largest_of_tiles(x: Array, code: int, tile: TileShape, strides: Sequence[int
 
 
 def scales_for(largest: Array, code: int) -> Array:
-    return np.maximum(np.where(largest == 0, 1, largest / _LARGEST[code]), _LEAST_NORMAL)
+    return np.maximum(np.where(largest == 0, 1, largest / LARGEST[code]), _LEAST_NORMAL)
 
 
 def quantised(x: Array, scales: Array, code: int) -> Array:
     """As stored elements."""
-    saturated = np.clip(x / scales, -_LARGEST[code], _LARGEST[code])
+    saturated = np.clip(x / scales, -LARGEST[code], LARGEST[code])
     return _numbers.narrow(np.where(np.isfinite(x), saturated, np.nan), code)

@@ -10,9 +10,9 @@ from ltbind.testing._twins.checks import WARP_SIZE, Work, current_launch, demand
 from ltbind.testing._twins.epilogue import Half, apply_epilogue, is_gated
 from ltbind.testing._twins.formats import VALUES_OF_8_BITS, VALUES_OF_16_BITS, code_among, size_of
 from ltbind.testing._twins.macros import Macros
-from ltbind.testing._twins.quantising import read_floats
 from ltbind.testing._twins.scales import Scales
 from ltbind.testing._twins.tensor_maps import EncodedMap
+from ltbind.testing._twins.weights import Weight
 
 _VALUES = (*VALUES_OF_8_BITS, *VALUES_OF_16_BITS)
 _RESULTS = (*_VALUES, _numbers.F32)
@@ -72,7 +72,7 @@ class _Launch:
         self.macros = macros
         self.p = p
         self.x_code = code_among(macros, "X_CODE", _VALUES)
-        self.w_code = code_among(macros, "W_CODE", VALUES_OF_8_BITS)
+        self.w = Weight(macros, p, self.x_code)
         self.target_code = code_among(macros, "TARGET_CODE", _RESULTS)
         self.x_bytes = size_of(self.x_code)
         self.is_blocked = bool(macros["BLOCKED"])
@@ -93,6 +93,8 @@ class _Launch:
         self.target_columns: int = p.n // 2 if self.is_gated else p.n
         self.staged_row_bytes = (self.panel + _RUN // 2) * _FLOAT_BYTES
         self.row_scale_bytes = (self.rows if p.scale_x else 2) * _FLOAT_BYTES
+        self.w_row_bytes = self.step // self.w.packing  # in a stage
+        self.stage_bytes = self.places * self.w_row_bytes + self.rows * self.step * self.x_bytes
 
     def check_product(self) -> None:
         self._check_tiles()
@@ -133,7 +135,7 @@ class _Launch:
         demand((p.k + self.step) * self.x_bytes <= _INT_LIMIT, "a place within a row overflows")
         if self.x_code in VALUES_OF_8_BITS:
             is_int8 = self.x_code == _numbers.I8
-            demand(is_int8 == (self.w_code == _numbers.I8), "FP8 and int8 do not mix")
+            demand(is_int8 == (self.w.code == _numbers.I8), "FP8 and int8 do not mix")
         if self.adds_all_in_int32:  # at the limit itself, `_scaled_x` looks for padding
             demand(p.k <= _INT8_SUM_LIMIT, "the int32 sums can overflow")
 
@@ -141,6 +143,7 @@ class _Launch:
         macros, p = self.macros, self.p
         is_float32 = self.x_scales.code in (_numbers.ABSENT, _numbers.F32)
         demand(is_float32, "the scales of x are copied as float32")
+        demand(not (self.w.is_microscaled and self.is_blocked), "k has two kinds of blocks")
         has_whole_blocks = self.step % macros["BLOCK_COLUMNS"] == 0
         demand(has_whole_blocks or not self.is_blocked, "a step has a part of a block of scales")
         last_block = (p.n - 1) // self.w_scales.block.height
@@ -148,6 +151,7 @@ class _Launch:
         demand(reach < _INT_LIMIT, "the place of a row's scale overflows")
         sharing = macros["W_SCALE_ROWS"]
         demand(sharing in (1, 16), "a lane's two places are 8 apart")
+        demand(sharing == 1 or not self.w.is_microscaled, "each place has its own microscales")
         if p.scale_w_layout.row_stride:
             halves_are_aligned = not self.is_gated or self.target_columns % sharing == 0
             is_shared = self.w_scales.block.height % sharing == 0 and halves_are_aligned
@@ -195,6 +199,8 @@ class _Launch:
         demand(threads % (self.panel_columns // _RUN) == 0, "a thread cannot keep its columns")
 
     def demand_shared_bytes(self, size: int) -> None:
+        """The microscales follow the form's own."""
+        size += self.stages * self.places * self.w.staged_microscale_bytes(self.step)
         self.macros.expect("SHARED_BYTES", size)
         demand(current_launch().shared_bytes >= size, "the launch has too little shared memory")
 
@@ -222,9 +228,7 @@ class _Launch:
         p = self.p
         rows = self._rows_of_x(stretch)
         if stretch.has_weight:
-            start_of_w = p.w + stretch.first_batch * p.w_strides.batch
-            shape = (stretch.batches, p.n, p.k)
-            w = read_floats(start_of_w, self.w_code, shape, _listed(p.w_strides))
+            w = self.w.read(stretch.first_batch, stretch.batches)
             w = self.w_scales.applied(w, stretch.first_batch)
             sums = self._scaled_x(stretch.batches, rows) @ w.mT
         else:
@@ -289,7 +293,7 @@ class _HopperLaunch(_Launch):
 
     def check_shared_memory(self) -> None:
         """The struct `Shared`."""
-        ring = self.stages * self.step * (self.places + self.rows * self.x_bytes)
+        ring = self.stages * self.stage_bytes
         has_parts = self.split > 1
         row_of_each = self.consumers * self.staged_row_bytes
         parts = (self.rows if has_parts else 1) * row_of_each
@@ -313,7 +317,8 @@ class _HopperLaunch(_Launch):
         p = self.p
         weights = p.groups.count if self.is_grouped else p.batches
         w_rows = self.panel_columns if self.is_gated else self.places
-        w_map = _expected_map(p.w, 1, (p.k, p.n, weights), p.w_strides, (self.step, w_rows, 1))
+        sizes, box = (self.w.row_bytes, p.n, weights), (self.w_row_bytes, w_rows, 1)
+        w_map = _expected_map(p.w, 1, sizes, p.w_strides, box)
         _demand_map("w", EncodedMap.of(p.w_map), w_map)
         if not self.is_grouped:
             box = (_X_ROW_BYTES // self.x_bytes, self.rows, 1)
@@ -357,7 +362,8 @@ class _PortableLaunch(_Launch):
         demand(is_shared_out, "warps cannot share this tile")
         threads = self.places // warp_places * (self.rows // warp_rows) * self.split * WARP_SIZE
         demand(current_launch().threads == threads, "a block has the wrong threads")
-        demand(self.rows <= threads, "a tile has more scales than threads")
+        scaled = max(self.rows, self.places if self.w.is_microscaled else 0)
+        demand(scaled <= threads, "a tile has more scales than threads")
         has_whole_spans = self.step % 128 == 0 and self.step % (self.split * _SPAN) == 0
         demand(has_whole_spans, "a part of a step has a part of a span")
         is_in_one_block = self.step // self.split <= self.macros["BLOCK_COLUMNS"]
@@ -365,18 +371,20 @@ class _PortableLaunch(_Launch):
         self.demand_finishers(threads)
 
     def check_copies(self) -> None:
-        """Each thread copies the same piece of rows that are an even number apart."""
+        """Each thread copies the same piece of rows that are swizzled alike."""
         threads = current_launch().threads
-        for count, size in ((self.places, 1), (self.rows, self.x_bytes)):
-            pieces = self.step * size // _PIECE_BYTES
-            is_even = threads % (2 * pieces) == 0 and count % (threads // pieces) == 0
+        of_w = self.places, self.w_row_bytes, 2 * self.w.packing
+        for count, row_bytes, period in (of_w, (self.rows, self.step * self.x_bytes, 2)):
+            pieces = row_bytes // _PIECE_BYTES
+            is_even = threads % (period * pieces) == 0 and count % (threads // pieces) == 0
             demand(is_even, "the threads cannot share the copies")
 
     def check_shared_memory(self) -> None:
         """The union `Shared`."""
         scale_blocks = self.step // self.macros["BLOCK_COLUMNS"] if self.is_blocked else 1
-        stage = self.step * (self.places + self.rows * self.x_bytes)
-        stage = _round_up(stage + scale_blocks * self.row_scale_bytes, _OPERAND_ALIGNMENT)
+        stage = _round_up(
+            self.stage_bytes + scale_blocks * self.row_scale_bytes, _OPERAND_ALIGNMENT
+        )
         parts = self.split * self.rows * self.staged_row_bytes
         self.demand_shared_bytes(_round_up(max(self.stages * stage, parts), _OPERAND_ALIGNMENT))
 

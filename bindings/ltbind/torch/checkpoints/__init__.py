@@ -1,1 +1,1 @@
-"""8-bit checkpoints, whatever their host. What a host must do is passed in from hosts/."""
+"""Quantised checkpoints, whatever their host. What a host must do is passed in from hosts/."""

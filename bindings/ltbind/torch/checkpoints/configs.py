@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ltbind.torch.checkpoints import files
-from ltbind.torch.checkpoints.schemes import QuantizationSettings, read_settings
+from ltbind.torch.checkpoints.schemes import (
+    MODELOPT_METHODS,
+    MODELOPT_MIXED,
+    QuantizationSettings,
+    read_settings,
+)
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
@@ -56,11 +61,18 @@ def settings_of(source: files.Source, config: dict[str, Any]) -> QuantizationSet
     """How the checkpoint is quantised, wherever its writer has put that. None if it is not."""
     candidates = (entry.value for entry in _entries(config) if entry.key in QUANTIZATION_KEYS)
     stated = next((value for value in candidates if value), None)
-    if isinstance(stated, dict) and "quant_method" in stated:
+    if isinstance(stated, dict) and "quant_method" in stated and not _is_incomplete(stated):
         return read_settings(stated)
     if modelopt := source.read_json(files.MODELOPT_CONFIG):
         return read_settings({"quant_method": "modelopt", **modelopt})
     return None if stated is None else read_settings(stated)
+
+
+def _is_incomplete(stated: dict[str, Any]) -> bool:
+    """Then the rest is in modelopt's own file."""
+    if stated["quant_method"] not in MODELOPT_METHODS or "quantization" in stated:
+        return False
+    return stated.get("quant_algo") in (None, MODELOPT_MIXED) and "quantized_layers" not in stated
 
 
 def large_counts(config: dict[str, Any]) -> list[tuple[str, int]]:

@@ -11,7 +11,7 @@ import torch
 from ltbind.torch.checkpoints import files, stored
 
 _OTHER_WEIGHTS = ("*.safetensors", "*model*.bin", "*.pth", "*.gguf", "*.h5", "*.msgpack")
-_OF_QUANTIZING = re.compile(r"[._](scale|scale_inv|zero_point|qscale_weight|qscale_act)$")
+_OF_QUANTIZING = re.compile(r"[._](scale|scale_inv|scale_2|zero_point|qscale_weight|qscale_act)$")
 
 
 def old_files(folder: Path, stem: str) -> list[Path]:
@@ -21,11 +21,11 @@ def old_files(folder: Path, stem: str) -> list[Path]:
     numbered = sorted(folder.glob(f"{stem}-*-of-*.safetensors"))
     unlisted = [shard for shard in numbered if shard not in listed]
     old = [index, whole, *listed, *unlisted, folder / files.MODELOPT_CONFIG]
-    _check_is_8_bit([whole])
-    _check_is_8_bit(listed)
-    if not _was_interrupted(folder):  # after that, these are remnants of an 8-bit checkpoint
+    _check_is_quantized([whole])
+    _check_is_quantized(listed)
+    if not _was_interrupted(folder):  # after that, these are remnants of a quantised checkpoint
         for shards in _by_count(unlisted):
-            _check_is_8_bit(shards)
+            _check_is_quantized(shards)
         if not _whole_shards(old):
             _check_config_is_unused(folder, old)
     return old
@@ -91,7 +91,7 @@ def _tensors(paths: list[Path], stack: ExitStack) -> dict[str, Any]:
     return {key: tensor for shard in shards for key, tensor in shard.items()}
 
 
-def _check_is_8_bit(shards: list[Path]) -> None:
+def _check_is_quantized(shards: list[Path]) -> None:
     with ExitStack() as stack:
         tensors = _tensors(shards, stack)
         if tensors and not stored.scaled_weights(tensors):
@@ -109,7 +109,7 @@ def _check_config_is_unused(folder: Path, old: list[Path]) -> None:
 
 def _refusal(weights: Path) -> FileExistsError:
     return FileExistsError(
-        f"{weights} is not part of an 8-bit checkpoint, and saving would replace its model for "
+        f"{weights} is not part of a quantised checkpoint, and saving would replace its model for "
         "good. Save into another folder, or delete it first."
     )
 

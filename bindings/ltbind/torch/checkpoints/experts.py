@@ -4,11 +4,12 @@ import re
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from ltbind.torch._formats import BLOCK
+from ltbind.torch._formats import BLOCK, FORMATS, Quantized
 from ltbind.torch._warnings import warn
-from ltbind.torch.checkpoints.schemes import QuantizationSettings, Scheme
-from ltbind.torch.checkpoints.stored import StoredWeight, take_tensors
+from ltbind.torch.checkpoints.schemes import MICROSCALED, QuantizationSettings, Scheme
+from ltbind.torch.checkpoints.stored import LayerTensors, StoredWeight, take_tensors
 
 # For each part of a stacked parameter, such as the gate, each expert's name in the checkpoint.
 ExpertNames = list[list[str]]
@@ -24,6 +25,7 @@ class Stack(NamedTuple):
     name: str
     shape: tuple[int, ...]
     is_transposed: bool  # it is [experts, in, out]
+    is_in_blocks: bool = False  # as gpt-oss has its MXFP4
 
 
 def take_module(
@@ -43,25 +45,49 @@ def take_module(
     # Only compressed-tensors can say that inputs have one scale, measured at each call.
     is_per_tensor = settings.method == "compressed-tensors" and schemes == {_PER_TENSOR}
     if is_per_tensor and all(map(_has_one_scale_for_each_expert, taken.values())):
-        return {
-            key: stored._replace(format="fp8-tensor", scale=stored.scale[:, 0])
-            for key, stored in taken.items()
-        }
-    if any(scheme.inputs in ("static", "tensor") for scheme in schemes):
+        return {key: _per_tensor(stored) for key, stored in taken.items()}
+    if any(x.inputs in ("static", "tensor") and x.type not in MICROSCALED for x in schemes):
         warn("the input of an expert gets finer scales, measured at each call")
     return taken
 
 
 def _has_one_scale_for_each_expert(stored: StoredWeight) -> bool:
-    return bool((stored.scale == stored.scale[:, :1]).all())
+    scale = _scales(stored)
+    return bool((scale == scale[:, :1]).all())
+
+
+def _scales(stored: StoredWeight) -> Tensor:
+    """Those of all experts."""
+    if isinstance(stored.weight, Quantized):
+        return stored.weight.scale
+    return torch.stack([torch.cat([part.scale for part in expert]) for expert in stored.weight])
+
+
+def _per_tensor(stored: StoredWeight) -> StoredWeight:
+    """As "fp8-tensor", for a stack whose experts each have one scale in all their rows."""
+    if isinstance(stored.weight, Quantized):
+        whole = stored.weight._replace(scale=stored.weight.scale[:, 0])
+        return stored._replace(format="fp8-tensor", weight=whole)
+    experts = []
+    for first, *others in stored.weight:  # the parts' scales are joined, so only one brings it
+        without_scale = [part._replace(scale=part.scale.new_empty(0)) for part in others]
+        experts.append([first._replace(scale=first.scale[0]), *without_scale])
+    return stored._replace(format="fp8-tensor", weight=experts)
 
 
 def _take_stack(
     model: Any, tensors: dict[str, Any], key: str, stack: Stack, settings: QuantizationSettings
 ) -> tuple[Scheme, StoredWeight]:
     """For a checkpoint that has all experts in one tensor."""
-    scheme = _only_scheme(key, {settings.scheme_of(stack.name, key, *_names_of(model, key))})
+    stored_module, _, _ = stack.name.rpartition(".")
+    names = stack.name, key, *_names_of(model, key, stored_module)
+    scheme = _only_scheme(key, {settings.scheme_of(*names)})
     format = _format_for_experts(scheme)
+    if scheme.type in MICROSCALED and not (stack.is_in_blocks and scheme.type == "mxfp4"):
+        raise ValueError(
+            f"{stack.name} holds all experts in {scheme.type.upper()}. ltbind reads such experts "
+            "only as a linear layer each, or as gpt-oss's blocks of MXFP4."
+        )
     for suffix, role in _LEFT_STACKED.items():
         own = f"{stack.name}.{role}"
         if key + suffix in tensors and not (stack.name in tensors or own in tensors):
@@ -70,7 +96,7 @@ def _take_stack(
     whole = take_tensors(
         tensors, stack.name, scheme, stack.shape, format, is_transposed=stack.is_transposed
     )
-    return scheme, StoredWeight(name, format, whole.values, whole.scale)
+    return scheme, StoredWeight(name, format, whole.weight)
 
 
 def _take_parts(
@@ -84,7 +110,8 @@ def _take_parts(
     count, n, k = model.get_parameter(key).shape
     for names in parts:
         _check_complete(key, names, count)
-    of_stack = _names_of(model, key)
+    stored_module, _number, _layer = parts[0][0].rsplit(".", 2)  # as in "mlp.experts.0.w1"
+    of_stack = _names_of(model, key, stored_module)
     schemes = {  # to ignore the module is not to ignore the layers in it
         settings.scheme_of(name, *of_stack) or settings.scheme_of(name)
         for names in parts
@@ -95,14 +122,29 @@ def _take_parts(
     height = n // len(parts)
     if scheme.weights == "block" and len(parts) > 1 and height % BLOCK != 0:
         raise ValueError(f"a block of scales would span the gate and the rest of {key}")
-    _share_out_scales(tensors, key, parts)
+    _share_out_scales(tensors, key, stored_module, parts)
+    is_kept = FORMATS[format].has_global_scale and scheme.inputs == "static"
     experts = [
-        [take_tensors(tensors, name, scheme, (height, k), format) for name in names]
+        [
+            take_tensors(tensors, name, scheme, (height, k), format, only_keeps_input_scale=is_kept)
+            for name in names
+        ]
         for names in zip(*parts, strict=True)
     ]
-    values = [[part.values for part in expert] for expert in experts]
-    scale = torch.stack([torch.cat([part.scale for part in expert]) for expert in experts])
-    return scheme, StoredWeight(key, format, values, scale)
+    weights = [[_by_output(part.weight) for part in expert] for expert in experts]
+    return scheme, StoredWeight(key, format, weights, _input_scales(experts) if is_kept else None)
+
+
+def _by_output(part: Quantized) -> Quantized:
+    """With its global scale for each output, so that a gate and its `up` keep their own."""
+    if part.global_scale is None:
+        return part
+    return part._replace(global_scale=part.global_scale.expand(len(part.values)))
+
+
+def _input_scales(experts: list[list[LayerTensors]]) -> Tensor:
+    """`[experts, parts]`."""
+    return torch.stack([torch.cat([part.input_scale for part in expert]) for expert in experts])
 
 
 def _check_complete(key: str, names: list[str], count: int) -> None:
@@ -110,21 +152,19 @@ def _check_complete(key: str, names: list[str], count: int) -> None:
     if len(numbers) > count:
         raise ValueError(f"the checkpoint has {len(numbers)} experts for {key}, not {count}")
     if len(numbers) < count or numbers != list(range(count)):
-        raise ValueError(f"the checkpoint does not have all {count} experts of {key} in 8 bits")
+        raise ValueError(f"the checkpoint does not have all {count} experts of {key} quantised")
 
 
-def _names_of(model: Any, key: str) -> tuple[str, ...]:
-    """What a config may call the module of this stack: by its name, or by its class."""
+def _names_of(model: Any, key: str, stored_module: str) -> tuple[str, ...]:
+    """What a config may call the module of this stack: by either of its names, or by its class."""
     name = key.rpartition(".")[0]
-    return name, type(model.get_submodule(name)).__name__
+    return name, stored_module, type(model.get_submodule(name)).__name__
 
 
-def _share_out_scales(tensors: dict[str, Any], key: str, parts: ExpertNames) -> None:
+def _share_out_scales(tensors: dict[str, Any], key: str, module: str, parts: ExpertNames) -> None:
     """Give each expert its share of scales that were left stacked."""
-    first_names = parts[0]
-    module, _number, _layer = first_names[0].rsplit(".", 2)  # as in "mlp.experts.0.w1"
     _, _, parameter = key.rpartition(".")
-    count = len(first_names)
+    count = len(parts[0])
     for suffix, role in _LEFT_STACKED.items():
         stacked = f"{module}.{parameter}{suffix}"
         have_own = any(f"{name}.{role}" in tensors for names in parts for name in names)
@@ -139,7 +179,7 @@ def _share_out_scales(tensors: dict[str, Any], key: str, parts: ExpertNames) -> 
                 tensors[f"{name}.{role}"] = share
 
 
-def _can_be_shared_out(scales: torch.Tensor, experts: int, parts: int) -> bool:
+def _can_be_shared_out(scales: Tensor, experts: int, parts: int) -> bool:
     """Each expert needs one scale for all its parts, or as many rows of scales for each."""
     if scales.shape[:1] != (experts,):
         return False
@@ -150,13 +190,15 @@ def _only_scheme(key: str, schemes: set[Scheme | None]) -> Scheme:
     scheme, *others = schemes
     if others or scheme is None:
         raise ValueError(
-            f"the experts of {key} are in 8 bits, but not targeted alike by the config"
+            f"the experts of {key} are quantised, but not targeted alike by the config"
         )
     return scheme
 
 
 def _format_for_experts(scheme: Scheme) -> Any:
     """A gate and its `up` each have their own scale, so one scale is repeated for each output."""
+    if scheme.type in MICROSCALED:
+        return scheme.format
     weights, inputs = ("block", "group") if scheme.weights == "block" else ("channel", "token")
     if scheme.inputs is None:
         return Scheme(scheme.type, weights, inputs=None).format

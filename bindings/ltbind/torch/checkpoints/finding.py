@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ltbind.torch.checkpoints.experts import ExpertNames, Stack
+from ltbind.torch.checkpoints.packed import Packed
 from ltbind.torch.layers.experts import weight_names
 
 _ONE_EXPERT = re.compile(r"(.+)\.\d+\.(gate|up|down)_proj\.weight")
@@ -36,8 +37,8 @@ class Inventory(NamedTuple):
     """A checkpoint's tensors, sorted by what they are to a model."""
 
     places: dict[str, Destination]  # for each tensor
-    linear: dict[str, str]  # for each 8-bit linear layer, its name in the checkpoint
-    stacks: dict[str, Stack | ExpertNames]  # for each 8-bit stack of experts, by its key
+    linear: dict[str, str]  # for each quantised linear layer, its name in the checkpoint
+    stacks: dict[str, Stack | ExpertNames]  # for each quantised stack of experts, by its key
 
 
 def find(
@@ -53,13 +54,13 @@ def find(
             continue
         kind = tensors[stored].get_dtype()
         if kind.startswith(("F4", "F6")):
-            raise ValueError(f"{stored} is {kind}, and ltbind runs no type of under 8 bits")
-        is_8_bit = _is_8_bit(tensors[stored]) and state[place.key].is_floating_point()
+            raise ValueError(f"{stored} is {kind}, and ltbind reads 4 bits only as pairs in U8")
+        is_quantized = _is_quantized(tensors[stored]) and state[place.key].is_floating_point()
         first = first_names.setdefault(place.key, stored)
         are_parts = place.part is not None and places[first].part is not None
-        if first != stored and not are_parts and (is_8_bit or _is_8_bit(tensors[first])):
+        if first != stored and not are_parts and (is_quantized or _is_quantized(tensors[first])):
             raise ValueError(f"the checkpoint has {place.key} under two names: {first}, {stored}")
-        if is_8_bit:
+        if is_quantized:
             _add(found, model, stored, tensors[stored], is_tied=place.key in tied)
     return found
 
@@ -70,8 +71,8 @@ def only_stacks(converter: Any) -> bool:
     return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
-def _is_8_bit(tensor: Any) -> bool:
-    """Or packed in integers, which is then refused for its dtype."""
+def _is_quantized(tensor: Any) -> bool:
+    """Of what is packed in integers, all but pairs of e2m1 is later refused for its dtype."""
     return bool(tensor.get_dtype().startswith(("F8", "I", "U")))
 
 
@@ -91,7 +92,7 @@ def _place(stored: str, naming: Naming, state: dict[str, Any]) -> Destination:
 
 
 def _add(found: Inventory, model: nn.Module, stored: str, tensor: Any, *, is_tied: bool) -> None:
-    """Enter an 8-bit tensor as a stack, an expert's part or a linear layer, or refuse it."""
+    """Enter a quantised tensor as a stack, an expert's part or a linear layer, or refuse it."""
     place = found.places[stored]
     name, _, parameter = place.key.rpartition(".")
     module = model.get_submodule(name)
@@ -122,6 +123,9 @@ def _as_stack(module: Any, parameter: str, stored: str, tensor: Any, converter: 
     count, height, width = getattr(module, parameter).shape
     name = stored.removesuffix(".weight")
     as_it_is = Stack(name, (count, height, width), is_transposed=module.is_transposed)
+    if converter is None and isinstance(tensor, Packed) and tensor.is_in_blocks:
+        n, k = (width, height) if module.is_transposed else (height, width)
+        return Stack(name, (count, n, k), is_transposed=False, is_in_blocks=True)
     if converter is None:
         return as_it_is
     step, *others = converter.operations

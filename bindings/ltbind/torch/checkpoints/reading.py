@@ -1,8 +1,8 @@
-"""Takes the 8-bit weights out of a checkpoint's tensors, and checks what is left for the host."""
+"""Takes the quantised weights out of a checkpoint's tensors, and checks what the host gets."""
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
@@ -16,8 +16,7 @@ from ltbind.torch.checkpoints.files import some_of
 from ltbind.torch.checkpoints.finding import Inventory
 from ltbind.torch.checkpoints.schemes import QuantizationSettings
 from ltbind.torch.checkpoints.stored import (
-    INPUT_SCALES,
-    WEIGHT_SCALES,
+    SCALES,
     ZERO_POINTS,
     StoredWeight,
     Widened,
@@ -43,13 +42,22 @@ def take_weights(
     """By their names in the model. One that `convert` would leave stays in `tensors`, widened."""
     state = model.state_dict()
     unused = {stored for stored, place in found.places.items() if place.key not in state}
-    weights = _take_linear(model, tensors, found, settings, dtype)
-    weights |= _take_experts(model, tensors, found, settings)
+    weights = _as_chosen(_take_linear(model, tensors, found, settings, dtype), settings.for_linear)
+    weights |= _as_chosen(_take_experts(model, tensors, found, settings), settings.for_experts)
     if not weights:
-        raise ValueError("the checkpoint has a quantization_config, but no layer to run in 8 bits")
+        raise ValueError("the checkpoint has a quantization_config, but no layer to run quantised")
     _drop_attention_scales(tensors, unused)
     _check_unused(model, unused & tensors.keys(), found, settings)
     return weights
+
+
+def _as_chosen(
+    weights: dict[str, StoredWeight], chosen: Mapping[str, str]
+) -> dict[str, StoredWeight]:
+    return {
+        key: stored._replace(format=chosen.get(stored.format, stored.format))
+        for key, stored in weights.items()
+    }
 
 
 class Misfit(NamedTuple):
@@ -61,12 +69,12 @@ class Misfit(NamedTuple):
 
 
 def take_misfits(model: nn.Module, tensors: dict[str, Any], found: Inventory) -> list[Misfit]:
-    """Take them out of `tensors`, and an 8-bit weight's scales with it."""
+    """Take them out of `tensors`, and a quantised weight's scales with it."""
     misfits = _misfits(model, tensors, found)
     for stored in misfits:
         del tensors[stored]
         if stored.endswith(".weight"):
-            for role in (*WEIGHT_SCALES, *INPUT_SCALES, *ZERO_POINTS):
+            for role in (*SCALES, *ZERO_POINTS):
                 tensors.pop(stored.removesuffix("weight") + role, None)
     return [*misfits.values()]
 
@@ -114,7 +122,7 @@ def _take_linear(
     settings: QuantizationSettings,
     dtype: torch.dtype,
 ) -> dict[str, StoredWeight]:
-    """The 8-bit weights of linear layers. One that is no longer converted is left, widened."""
+    """The quantised weights of linear layers. One that is no longer converted is left, widened."""
     convertible = _selection.wanted(model, skip=())
     stored_as = {place.key: stored for stored, place in found.places.items()}
     weights: dict[str, StoredWeight] = {}
@@ -122,9 +130,9 @@ def _take_linear(
         module = model.get_submodule(name)
         scheme = settings.scheme_of(name, stored, type(module).__name__)
         if scheme is None:
-            raise ValueError(f"{stored} is in 8 bits, but the config does not target it")
+            raise ValueError(f"{stored} is quantised, but the config does not target it")
         key = stored if stored in tensors else f"{stored}.weight"
-        for role in (*WEIGHT_SCALES, *INPUT_SCALES):  # transformers may rename a weight alone
+        for role in SCALES:  # transformers may rename a weight alone
             apart = stored_as.get(f"{name}.{role}")
             if apart is not None and apart in tensors:
                 separator = "_" if key == stored else "."
@@ -132,17 +140,17 @@ def _take_linear(
         own = take_tensors(tensors, stored, scheme, module.weight.shape, scheme.format)
         if name in convertible and _selection.converted_class(module):
             weights[f"{name}.weight"] = StoredWeight(
-                key, scheme.format, own.values, own.scale, own.input_scale
+                key, scheme.format, own.weight, own.input_scale
             )
         else:
-            tensors[key] = Widened(own, scheme.format, dtype)
+            tensors[key] = Widened(own.weight, scheme.format, dtype)
     return weights
 
 
 def _take_experts(
     model: nn.Module, tensors: dict[str, Any], found: Inventory, settings: QuantizationSettings
 ) -> dict[str, StoredWeight]:
-    """The 8-bit stacks of experts. Those of one module must all be there, and in one format."""
+    """The quantised stacks of experts. Those of one module must all be there, and in one format."""
     by_module: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, stack in found.stacks.items():
         by_module[key.rpartition(".")[0]][key] = stack
@@ -181,8 +189,8 @@ def _check_unused(
             if stored not in layers or not _changes_values(role):
                 continue
             name = layers[stored].rpartition(".")[0]
-            is_8_bit = name in found.linear or layers[stored] in found.stacks
-            if is_8_bit or (role != "bias" and settings.covers(name, stored)):
+            is_quantized = name in found.linear or layers[stored] in found.stacks
+            if is_quantized or (role != "bias" and settings.covers(name, stored)):
                 raise ValueError(
                     f"the config has no place for {key}, which would change the values of {name}"
                 )

@@ -24,7 +24,7 @@ class Names(NamedTuple):
 
 
 class DescribedLayer(NamedTuple):
-    scheme: Scheme | None  # None: it is not in 8 bits
+    scheme: Scheme | None  # None: it is not quantised
     is_stack: bool
     names: Names
 

@@ -19,7 +19,17 @@ from torch import Tensor
 
 from ltbind.torch import _convert, _formats, _selection
 from ltbind.torch._warnings import warn
-from ltbind.torch.checkpoints import configs, files, finding, notes, reading, replacing, writing
+from ltbind.torch.checkpoints import (
+    configs,
+    files,
+    finding,
+    fused,
+    notes,
+    packed,
+    reading,
+    replacing,
+    writing,
+)
 from ltbind.torch.checkpoints.schemes import QuantizationSettings
 from ltbind.torch.checkpoints.stored import StoredWeight
 from ltbind.torch.checkpoints.targets import Names
@@ -66,12 +76,14 @@ def load(
         configs.check_counts(config, tensors)
         dtype = request.dtype or notes.dtype_in(written) or configs.stored_dtype({}, tensors)
         model = _empty_model(architecture, config, dtype)
+        if settings is not None and settings.has_4_bits:
+            packed.mark(tensors)
         found = _checked_inventory(model, tensors)
         if settings is not None:
             for key, stored in reading.take_weights(model, tensors, found, settings, dtype).items():
                 _store(model, key, stored, request.device)
         elif found.linear:
-            raise ValueError(f"{source} is in 8 bits already, and its config does not say how")
+            raise ValueError(f"{source} is quantised already, and its config does not say how")
         else:
             _quantize(model, tensors, request.quantization, dtype, request.device)
         unused = _fill(model, tensors, request.dtype, request.device)
@@ -154,8 +166,7 @@ def _empty_model(architecture: Any, config: dict[str, Any], dtype: torch.dtype) 
 def _store(model: Any, key: str, stored: StoredWeight, device: torch.device) -> None:
     module = model.get_submodule(key.removesuffix(".weight"))
     layer = _convert.begin_layer(module, _formats.parse(stored.format))
-    values, scale = stored.read(layer._shards("weight"), device)
-    layer._store("weight", values, scale)
+    layer._store("weight", stored.read(layer._shards("weight"), device))
     if stored.input_scale is not None:
         layer.input_scale = stored.input_scale.to(device, copy=True)
 
@@ -164,13 +175,14 @@ def _quantize(
     model: Any, tensors: dict[str, Any], config: Any, dtype: torch.dtype, device: torch.device
 ) -> None:
     """One weight at a time is in 16 bits."""
-    wanted = _selection.wanted(model, config.skip)
+    wanted, layer_format = _selection.wanted(model, config.skip), _formats.parse(config.format)
     for name, module in wanted.items():
         if _selection.converted_class(module):
             weight = tensors.pop(f"{name}.weight")[...].to(device, dtype)
-            layer = _convert.begin_layer(module, _formats.parse(config.format))
-            values, scale = layer._rounded(layer._shards("weight"), weight)
-            layer._store("weight", values, scale)
+            layer = _convert.begin_layer(module, layer_format)
+            shards = layer._shards("weight")
+            shards.check(f"{name}.weight", layer_format)
+            layer._store("weight", layer._rounded(shards, weight))
     _convert.warn_of_the_rest(model, wanted)
 
 
@@ -223,6 +235,8 @@ def save(model: Any, folder: Path) -> None:
     writing.check(model, _empty_model(type(model), dict(model.config), torch.float32))
     tensors = offloading.whole_state(model)
     writing.put_values(model, tensors)
+    fused.share_global_scales(tensors)
+    writing.name_packed(tensors)
     names = {
         module: Names(known=[name], tails=[], aliases=[])
         for name, module in writing.weighted_modules(model).items()

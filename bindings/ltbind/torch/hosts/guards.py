@@ -47,7 +47,7 @@ class Guard:
 
 
 def attach(model: nn.Module) -> None:
-    """To each host's model in this one that has an 8-bit weight."""
+    """To each host's model in this one that has a quantised weight."""
     for module in model.modules():
         host = kinds.host_of(module)
         if host is None or not _quantized_weights(module):
@@ -74,7 +74,7 @@ def _quantized_weights(model: nn.Module) -> list[str]:
 
 def _refuse_save() -> NoReturn:
     raise TypeError(
-        "the host's own save does not know this model's 8-bit weights. Use "
+        "the host's own save does not know this model's quantised weights. Use "
         "ltbind.torch.save_pretrained(model, folder), or call ltbind.torch.restore(model) first."
     )
 

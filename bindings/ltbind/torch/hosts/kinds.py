@@ -5,6 +5,7 @@ DIFFUSERS = "diffusers.ModelMixin"
 SENTENCE_TRANSFORMERS = "sentence_transformers.BaseModel"
 
 QUANT_METHOD = "ltbind"  # under which transformers knows ltbind's quantiser
+TENSOR_PARALLEL_OPTIONS = ("distributed_config", "tp_plan", "tp_size")  # of its `from_pretrained`
 
 
 def host_of(model: object) -> str | None:

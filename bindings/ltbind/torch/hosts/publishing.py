@@ -1,6 +1,7 @@
 """A converted transformers model as its publisher names it, and as transformers reads it back."""
 
 import copy
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from transformers import conversion_mapping, core_model_loading
 from transformers.utils import ContextManagers
 
 from ltbind.torch._convert import converted_layers
-from ltbind.torch._formats import BLOCK
+from ltbind.torch._formats import BLOCK, FORMATS
 from ltbind.torch._warnings import warn
-from ltbind.torch.checkpoints import writing
+from ltbind.torch.checkpoints import fused, writing
 from ltbind.torch.checkpoints.files import some_of
 from ltbind.torch.checkpoints.finding import only_stacks
 from ltbind.torch.hosts import offloading
@@ -70,7 +71,10 @@ def tensors_of(model: Any, conversions: list[Any]) -> tuple[dict[str, Tensor], l
     for tied, source in model.all_tied_weights_keys.items():
         if model.get_parameter_or_buffer(tied).is_meta and source in state:
             state.pop(tied, None)  # offloaded, so transformers would not see that they are one
-    return state, _to_undo(model, state, conversions)
+    fused.share_global_scales(state)
+    to_undo = _to_undo(model, state, conversions)
+    writing.name_packed(state)
+    return state, to_undo
 
 
 def is_first_rank() -> bool:
@@ -91,9 +95,8 @@ def _to_undo(model: Any, state: dict[str, Tensor], conversions: list[Any]) -> li
     if some_names_stay and not has_experts:
         return []
 
-    # Beside int8, transformers 5.17 would miss 16-bit experts that are a layer each.
-    has_int8 = any(layer.format.startswith("int8") for layer in layers)
-    if has_int8:
+    # Beside int8 or 4 bits, transformers would miss 16-bit experts that are a layer each.
+    if any(FORMATS[layer.format].element != "e4m3" for layer in layers):
         return [conversion for conversion in harmless if not _stacks_experts(conversion)]
     return harmless
 
@@ -148,6 +151,25 @@ def _unstack(model: Any, layer: Experts, key: str, state: dict[str, Tensor]) -> 
             own_scale = scale.chunk(len(patterns))[part] if scale.ndim == 2 else scale
             state[stored] = _apart(values.chunk(len(patterns))[part])
             state[f"{stored}_scale"] = own_scale.to("cpu", copy=True)
+    _unstack_global_scales(key, patterns, state)
+
+
+def _unstack_global_scales(key: str, patterns: list[str], state: dict[str, Tensor]) -> None:
+    """NVFP4's: those of the weights, and those of the inputs if they were calibrated."""
+    for suffix, role in (("", "weight"), ("_input", "input")):
+        stacked = state.pop(f"{key}{suffix}_global_scale", None)
+        if stacked is None:
+            continue
+        by_part = stacked.cpu().unflatten(1, (len(patterns), -1))
+        if not torch.allclose(by_part, by_part[..., :1], rtol=0, atol=0, equal_nan=True):
+            raise ValueError(
+                f"{key}_global_scale differs within one projection of an expert, for which "
+                "compressed-tensors has one number: save the model's state_dict instead"
+            )
+        for number, parts in enumerate(by_part):
+            for pattern, scales in zip(patterns, parts, strict=True):
+                stored = pattern.replace("*", str(number)).removesuffix("weight")
+                state[f"{stored}{role}_global_scale"] = scales[:1].clone()
 
 
 def _apart(values: Tensor) -> Tensor:
@@ -159,12 +181,16 @@ def _warn_of_what_transformers_cannot_run(model: Any) -> None:
     layers = converted_layers(model)
     stacked = {layer.format for layer in layers.values() if isinstance(layer, Experts)}
     start = "ltbind can run this checkpoint, transformers cannot"
-    if unread := stacked - {"fp8", "fp8-tensor", "fp8-weight"}:
+    if unread := stacked - {"fp8", "fp8-tensor", "fp8-weight", "mxfp4-weight"}:
         warn(f"{start}: it reads no experts in format {some_of(unread)}")
-    ragged = [
-        name
-        for name, layer in layers.items()
-        if layer.format == "fp8-block" and getattr(layer, "in_features", 0) % BLOCK
-    ]
-    if ragged:
-        warn(f"{start}: the inputs of {some_of(ragged)} are not a multiple of {BLOCK}")
+    ragged = defaultdict(list)
+    for name, layer in layers.items():
+        layer_format = FORMATS[layer.format]
+        if layer.format == "fp8-block" or layer_format.is_microscaled:
+            for own in layer._quantized:
+                shape = layer._shards(own).shape
+                _, width = layer_format.block(shape)
+                if shape[-1] % width:
+                    ragged[width].append(name)
+    for width, names in ragged.items():
+        warn(f"{start}: the inputs of {some_of(set(names))} are not a multiple of {width}")

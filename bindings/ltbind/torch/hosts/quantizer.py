@@ -2,11 +2,12 @@
 
 Each layer changes its class while the model is empty, but keeps its floating-point parameters. So
 transformers places, shards and renames them as those of a plain model. When it has read one, it
-hands it over, and gets back the 8-bit values and the scale.
+hands it over, and gets back the values and their scales.
 """
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from math import prod
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ class QuantizationConfig(dict[str, Any], QuantizationConfigMixin):  # type: igno
 
 
 class Published(QuantizationConfigMixin):  # type: ignore[misc]
-    """Brings the quantiser the weights of an 8-bit checkpoint, by their names in the model."""
+    """Brings the quantiser the weights of a quantised checkpoint, by their names in the model."""
 
     quant_method = QUANT_METHOD
 
@@ -89,8 +90,8 @@ class Published(QuantizationConfigMixin):  # type: ignore[misc]
 class Placeholder:
     """Stands among a checkpoint's tensors for a weight that the quantiser reads itself.
 
-    transformers would widen the 8-bit values. From this it reads an empty tensor, and moves that
-    to the weight's device.
+    transformers would widen the quantised values. From this it reads an empty tensor, and moves
+    that to the weight's device.
     """
 
     def __init__(self, shape: Iterable[int]) -> None:
@@ -172,8 +173,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         if param_name not in self._awaited:
             return float(param.element_size())
         layer = self._awaited[param_name]
-        height, width = _formats.FORMATS[layer.format].block(param.shape)
-        return 1 + 4 / (height * width)  # a byte, and its share of a float32 scale
+        shape = layer._shards(param_name.rpartition(".")[2]).shape
+        return _formats.FORMATS[layer.format].stored_bytes(shape) / prod(shape)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         """transformers asks this once the model is sharded, and before it reads a weight."""
@@ -195,18 +196,19 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         placed = {}
         if self._published:
             stored = self._published.pop(key)
-            values, scale = stored.read(shards, tensor.device)
+            own = stored.read(shards, tensor.device)
             if stored.input_scale is not None:
-                layer.input_scale = stored.input_scale.to(tensor.device, copy=True)
-                placed[f"{path}.input_scale"] = layer.input_scale
+                buffer = _formats.input_scale_name(name)
+                layer._buffers[buffer] = stored.input_scale.to(tensor.device, copy=True)
+                placed[f"{path}.{buffer}"] = layer._buffers[buffer]
         elif tensor.shape == local(layer._parameters[name]).shape:
-            values, scale = layer._rounded(shards, tensor)
+            own = layer._rounded(shards, tensor)
         else:
             return {key: tensor}  # it is reported with the other tensors that do not fit
         if shards.mesh is None:  # transformers puts the values there, or on the disk
-            placed |= {f"{key}_values": values, f"{key}_scale": scale}
-            values = values.to("meta")
-        layer._store(name, values, scale)
+            placed |= own.named(key)
+            own = own._replace(values=own.values.to("meta"))
+        layer._store(name, own)
         layer._parameters[f"{name}_values"]._is_hf_initialized = True
         return placed
 
@@ -289,7 +291,7 @@ def _check_no_fsdp(model: Any) -> None:
     ranks = getattr(distributed, "dp_size", None) or getattr(distributed, "fsdp_size", 1)
     if ranks > 1:
         raise ValueError(
-            "transformers' FSDP would shard the weights before they are in 8 bits. Load the "
+            "transformers' FSDP would shard the weights before they are quantised. Load the "
             "model without it, and pass it to torch.distributed.fsdp.fully_shard."
         )
 
@@ -316,7 +318,7 @@ def _check_not_quantized(paths: list[str]) -> None:
         )
         if is_quantized(path):
             raise ValueError(
-                f"{path} is in 8 bits already. Load it with ltbind.torch.from_pretrained, and "
+                f"{path} is quantised already. Load it with ltbind.torch.from_pretrained, and "
                 "without a quantization_config."
             )
 

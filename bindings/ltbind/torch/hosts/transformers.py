@@ -15,12 +15,12 @@ from transformers import conversion_mapping, core_model_loading
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ltbind.torch._warnings import warn
-from ltbind.torch.checkpoints import configs, files, finding, notes, reading, replacing
+from ltbind.torch.checkpoints import configs, files, finding, notes, packed, reading, replacing
 from ltbind.torch.checkpoints.schemes import QuantizationSettings
-from ltbind.torch.hosts import describing, publishing
+from ltbind.torch.hosts import describing, kinds, publishing
 from ltbind.torch.hosts.quantizer import Placeholder, Published, QuantizationConfig, Quantizer
 
-_PLACING = ("device_map", "distributed_config", "tp_plan", "tp_size")
+_PLACING = ("device_map", *kinds.TENSOR_PARALLEL_OPTIONS)
 # transformers' config would take these too, but they are for the model.
 _FOR_THE_MODEL = ("attn_implementation", "experts_implementation", "distributed_config")
 
@@ -96,6 +96,8 @@ def _load_tensors(
     """The model and transformers' report. By `plain`, the empty model, the tensors are sorted."""
     dtype = plain.config.dtype
     conversions = conversion_mapping.get_model_conversion_mapping(plain, options.get("key_mapping"))
+    if settings.has_4_bits:
+        packed.mark(tensors)
     # Some renamings depend on the keys that they saw before.
     tensors = {key: tensors[key] for key in sorted(tensors, key=core_model_loading.dot_natural_key)}
     naming, tied = _naming(plain, conversions), publishing.tied_weights(plain)

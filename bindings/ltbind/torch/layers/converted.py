@@ -1,4 +1,4 @@
-"""What makes a module with 8-bit weights behave as modules do: reading, moving and pickling."""
+"""What makes a module with quantised weights behave as modules do: reading, moving and pickling."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
@@ -6,15 +6,21 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from ltbind.torch._formats import FORMATS, LayerFormat
+from ltbind.torch._formats import FORMATS, LayerFormat, Quantized, input_scale_name
 from ltbind.torch.layers import states
 from ltbind.torch.layers.shards import Shards, is_sharded, local
 from ltbind.torch.layers.weight import Absent, Parts, ReadOnly, Weight, refuse_write
 
+# For each name that a weight can have. Joining them at each call would take 0.1 us.
+_STORED_NAMES = {
+    name: tuple(f"{name}_{field}" for field in Quantized._fields)
+    for name in ("weight", "gate_up_proj", "up_proj", "down_proj")
+}
+
 
 def refuse_adapter(name: str) -> NoReturn:
     raise TypeError(
-        f"{name} has an adapter on experts or another parameter, and an 8-bit weight is none. "
+        f"{name} has an adapter on experts or another parameter, and a quantised weight is none. "
         "Skip its module in convert or QuantizationConfig, as skip='*.experts' does."
     )
 
@@ -22,8 +28,8 @@ def refuse_adapter(name: str) -> NoReturn:
 class Converted(nn.Module):  # type: ignore[misc]
     """Each of its `_quantized` weights is a parameter `<name>_values` and a buffer `<name>_scale`.
 
-    These are plain tensors, so offloading, FSDP and compilers see nothing special. Under the
-    weight's own name is a read-only view.
+    NVFP4 adds the buffer `<name>_global_scale`. These are plain tensors, so offloading, FSDP and
+    compilers see nothing special. Under the weight's own name is a read-only view.
     """
 
     format: str
@@ -41,13 +47,14 @@ class Converted(nn.Module):  # type: ignore[misc]
         raise NotImplementedError
 
     def _weight_names(self) -> tuple[str, ...]:
-        """Those that are in 8 bits once the conversion is complete."""
+        """Those that are quantised once the conversion is complete."""
         raise NotImplementedError
 
     def _shards(self, name: str) -> Shards:
         """How the ranks hold this weight, or will, as `[..., out, in]`."""
         if name in self._quantized:
-            return Shards.of(self._parameters[f"{name}_values"])
+            of_values = Shards.of(self._parameters[f"{name}_values"])
+            return of_values._replace(shape=FORMATS[self.format].weight_shape(of_values.shape))
         shards = Shards.of(self._parameters[name])
         return shards.transposed() if self._is_transposed else shards
 
@@ -60,13 +67,13 @@ class Converted(nn.Module):  # type: ignore[misc]
         """Only that shards a scale. FSDP shards the values alone."""
         return is_sharded(self._buffers[f"{name}_scale"])
 
-    def _rounded(self, shards: Shards, own: Tensor) -> tuple[Tensor, Tensor]:
-        """The values and scale for this rank's part of a floating-point weight."""
+    def _rounded(self, shards: Shards, own: Tensor) -> Quantized:
+        """The values and scales for this rank's part of a floating-point weight."""
         layer_format = FORMATS[self.format]
         with torch.inference_mode(False), torch.no_grad():  # or no gradient could pass this layer
             weight = own.mT if self._is_transposed else own
-            values, scale = shards.quantized(layer_format, weight)
-            return values.view(layer_format.storage), scale
+            quantized = shards.quantized(layer_format, weight)
+            return quantized._replace(values=quantized.values.view(layer_format.storage))
 
     def _quantize(self) -> None:
         """Replace the floating-point weights. If that fails, nothing has changed."""
@@ -74,18 +81,21 @@ class Converted(nn.Module):  # type: ignore[misc]
             name: self._rounded(self._shards(name), local(self._parameters[name].detach()))
             for name in self._weight_names()
         }
-        for name, (values, scale) in rounded.items():
-            self._store(name, values, scale)
+        for name, quantized in rounded.items():
+            self._store(name, quantized)
 
-    def _store(self, name: str, values: Tensor, scale: Tensor) -> None:
-        """Replace a floating-point weight with this rank's values and scale."""
-        shards = self._shards(name)
+    def _store(self, name: str, own: Quantized) -> None:
+        """Replace a floating-point weight with this rank's values and scales."""
+        shards, layer_format = self._shards(name), FORMATS[self.format]
         with torch.inference_mode(False):
-            values = nn.Parameter(shards.joined(values), requires_grad=False)
-            scale = shards.of_scale(FORMATS[self.format]).joined(scale)
+            joined = {
+                f"{name}_{field}": shards.of_field(layer_format, field).joined(tensor)
+                for field, tensor in own.present().items()
+            }
+            values = nn.Parameter(joined.pop(f"{name}_values"), requires_grad=False)
         self._needed_gradients = self._parameters.pop(name).requires_grad
         self._parameters[f"{name}_values"] = values
-        self._buffers[f"{name}_scale"] = scale
+        self._buffers.update(joined)
         self._quantized = (*self._quantized, name)
 
     def _restore(self) -> None:
@@ -93,6 +103,8 @@ class Converted(nn.Module):  # type: ignore[misc]
         dense = {name: self._dequantized(name) for name in self._quantized}
         for name in dense:
             del self._parameters[f"{name}_values"], self._buffers[f"{name}_scale"]
+            self._buffers.pop(f"{name}_global_scale", None)
+            self._buffers.pop(input_scale_name(name), None)
         others = [*self._parameters]
         for name, weight in dense.items():
             self._parameters[name] = nn.Parameter(weight, requires_grad=self._needed_gradients)
@@ -112,22 +124,25 @@ class Converted(nn.Module):  # type: ignore[misc]
             return own
         return self._floating_shards(name).joined(own)
 
-    def _stored(self, name: str) -> tuple[Tensor, Tensor]:
-        """The values and scale that a call multiplies with."""
+    def _stored(self, name: str) -> tuple[Tensor, Tensor, Tensor | None]:
+        """What a call multiplies with. As a `Quantized`, it would take 0.3 us more."""
+        values_name, scale_name, global_scale_name = _STORED_NAMES[name]
         try:
-            values = self._parameters[f"{name}_values"]  # an attribute would take 0.7 us
+            values = self._parameters[values_name]  # an attribute would take 0.7 us
         except KeyError:  # in a replica of DataParallel
-            values = getattr(self, f"{name}_values")
-        scale = self._buffers[f"{name}_scale"]
+            values = getattr(self, values_name)
+        scale, global_scale = self._buffers[scale_name], self._buffers.get(global_scale_name)
         if type(scale) is not Tensor:
-            scale = local(scale)
-        return values, scale
+            scale, global_scale = local(scale), local(global_scale)
+        return values, scale, global_scale
 
     def _parts(self, name: str) -> Parts:
-        values, scale = self._stored(name)
+        values, scale, global_scale = self._stored(name)
         if self._is_tensor_parallel(name):
             values = local(values)
-        return Parts(values, scale, self.format, self.compute_dtype, self._is_transposed)
+        return Parts(
+            values, scale, self.format, self.compute_dtype, self._is_transposed, global_scale
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._quantized:
@@ -135,7 +150,7 @@ class Converted(nn.Module):  # type: ignore[misc]
         if torch.compiler.is_compiling():
             return ReadOnly(self._parts(name).dequantized())
         view = self._for_all_ranks(name, Weight.of(self._parts(name)))
-        values, _ = self._stored(name)
+        values, *_ = self._stored(name)
         # After loading, transformers initialises each weight that lacks this mark.
         if getattr(values, "_is_hf_initialized", False):
             view._is_hf_initialized = True
@@ -161,7 +176,7 @@ class Converted(nn.Module):  # type: ignore[misc]
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         if requires_grad and self._quantized:
             raise RuntimeError(
-                "an 8-bit weight requires a gradient, but it cannot be trained. Use "
+                "a quantised weight requires a gradient, but it cannot be trained. Use "
                 "convert(model, train=True), skip this layer, or train adapters around it."
             )
         super().requires_grad_(requires_grad)
@@ -171,7 +186,7 @@ class Converted(nn.Module):  # type: ignore[misc]
         """A cast changes the bias and `compute_dtype`, and spares the values and the scales."""
         spared = {id(buffer) for buffer in self._buffers.values()}
         for name in self._quantized:
-            values, _ = self._stored(name)
+            values, *_ = self._stored(name)
             spared.add(id(values))
 
         def sparing(x: Tensor) -> Tensor:

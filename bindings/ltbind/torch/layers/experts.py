@@ -1,4 +1,4 @@
-"""The stacked experts of transformers' mixtures, with 8-bit weights."""
+"""The stacked experts of transformers' mixtures, with quantised weights."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ltbind.torch import ops
-from ltbind.torch._formats import LayerFormat
+from ltbind.torch._formats import LayerFormat, Quantized
 from ltbind.torch.layers import frozen, mixture
 from ltbind.torch.layers.converted import Converted
 
@@ -40,7 +40,7 @@ def _names(module: nn.Module) -> tuple[str, str]:
 
 
 class Experts(Converted):
-    """The stacked experts of a mixture in 8 bits, as `convert` makes them.
+    """The stacked experts of a mixture in 8 or 4 bits, as `convert` makes them.
 
     It keeps the attributes of the module that it was, and borrows that class's gate.
     """
@@ -59,8 +59,8 @@ class Experts(Converted):
         """Sort the tokens by expert, project them up and down, and mix each token's results."""
         x, dtype = hidden_states, frozen.result_dtype(hidden_states)
         up_name, down_name = _names(self)
-        up, up_scale = self._stored(up_name)
-        down, down_scale = self._stored(down_name)
+        up, up_scale, up_global_scale = self._stored(up_name)
+        down, down_scale, down_global_scale = self._stored(down_name)
         frozen.check_values(up, self.format)
         frozen.check_values(down, self.format)
 
@@ -73,18 +73,22 @@ class Experts(Converted):
                 x,
                 top_k_index,
                 top_k_weights,
-                mixture.Stack(up, up_scale, self._bias(up_name)),
-                mixture.Stack(down, down_scale, self._bias(down_name)),
+                mixture.Stack(Quantized(up, up_scale, up_global_scale), self._bias(up_name)),
+                mixture.Stack(
+                    Quantized(down, down_scale, down_global_scale), self._bias(down_name)
+                ),
                 self._activate,
                 self.format,
                 dtype,
             )
         else:
             call = mixture.fused
+            global_scales = () if up_global_scale is None else (up_global_scale, down_global_scale)
             if ops.is_watched(x):
-                call, up, down = ops.mixture, up.view(torch.int8), down.view(torch.int8)
-            weights = up, up_scale, down, down_scale
-            y = call(x, top_k_index, top_k_weights, *weights, activation, self.format, dtype)
+                call = ops.nvfp4_mixture if global_scales else ops.mixture
+                up, down = up.view(torch.int8), down.view(torch.int8)
+            tensors = x, top_k_index, top_k_weights, up, up_scale, down, down_scale
+            y = call(*tensors, activation, self.format, dtype, *global_scales)
         return y if y.dtype is x.dtype else y.to(x.dtype)
 
     def _bias(self, name: str) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The product with an 8-bit weight. Gradients reach its input and its bias."""
+"""The product with a quantised weight. Gradients reach its input and its bias."""
 
 from typing import Any
 
@@ -7,13 +7,10 @@ from torch import Tensor
 
 import ltbind
 from ltbind.torch import ops
-from ltbind.torch._formats import FORMATS
+from ltbind.torch._formats import FORMATS, Quantized, scales_of
 from ltbind.torch.layers import sharing
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-
-# Stored AOTInductor packages may call `linear` for `linear_of_rows`, with this after the format.
-_STORED_SUFFIX = " shared"
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
@@ -39,16 +36,20 @@ def linear(
     input_scale: Tensor | None,
     format: str,
     dtype: torch.dtype,
+    global_scale: Tensor | None,
 ) -> Tensor:
     """A layer's call, by the cheapest way that tracers and autograd allow."""
     check_values(weight, format)
     if bias is not None and bias.dtype is not dtype:
         bias = bias.to(dtype)
     if ops.is_watched(x):
-        return ops.linear(x, weight.view(torch.int8), bias, scale, input_scale, format, dtype)
+        arguments = x, weight.view(torch.int8), bias, scale, input_scale, format, dtype
+        if global_scale is None:
+            return ops.linear(*arguments)
+        return ops.nvfp4_linear(*arguments, global_scale)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _with_gradients(x, weight, bias, scale, input_scale, format, dtype)
-    return _run(x, weight, bias, scale, input_scale, format, dtype)
+        return _with_gradients(x, weight, bias, scale, input_scale, format, dtype, global_scale)
+    return _run(x, weight, bias, scale, input_scale, format, dtype, global_scale)
 
 
 def half_for(dtype: torch.dtype) -> torch.dtype:
@@ -72,27 +73,28 @@ def _run(
     input_scale: Tensor | None,
     format: str,
     dtype: torch.dtype,
+    global_scale: Tensor | None = None,
 ) -> Tensor:
     """The product itself. `weight` holds the values, in any dtype of one byte."""
     layer_format = FORMATS[format]
-    quantized_dtype = layer_format.dtype
-    if layer_format.input_mode is None:
-        input_dtype, input_mode = half_for(dtype), "tensor"
-    elif input_scale is not None:  # calibrated
-        input_dtype, input_mode = quantized_dtype, "tensor"
+    element = layer_format.element
+    if layer_format.input_mode is None:  # then a calibrated scale is only kept for saving
+        input_dtype, input_mode, input_scale = half_for(dtype), "tensor", None
+    elif input_scale is not None and not layer_format.is_microscaled:  # calibrated
+        input_dtype, input_mode = element, "tensor"
     else:
-        input_dtype, input_mode = quantized_dtype, layer_format.input_mode
+        input_dtype, input_mode = element, layer_format.input_mode
     return ltbind.linear(
         x,
         weight,
         bias,
-        weight_scale=scale,
+        weight_scale=scale if global_scale is None else (scale, global_scale),
         weight_mode=layer_format.weight_mode,
         input_dtype=input_dtype,
         input_mode=input_mode,
         input_scale=input_scale,
         out_dtype=dtype,
-        weight_dtype=quantized_dtype,  # a view in that dtype would take 1 us
+        weight_dtype=element,  # a view in that dtype would take 1 us
     )
 
 
@@ -104,40 +106,43 @@ def _run_operator(
     input_scale: Tensor | None,
     format: str,
     dtype: torch.dtype,
+    global_scale: Tensor | None = None,
 ) -> Tensor:
-    if format.endswith(_STORED_SUFFIX):
-        format = format.removesuffix(_STORED_SUFFIX)
+    if format.endswith(ops.STORED_SUFFIX):
+        format = format.removesuffix(ops.STORED_SUFFIX)
         return sharing.linear_of_rows(x, weight, bias, scale, input_scale, format, dtype)
     if x.dtype not in _FLOATS:  # an exported program has not checked
         raise TypeError(f"the input of a converted layer is {x.dtype}")
-    return _run(x, weight, bias, scale, input_scale, format, dtype)
+    return _run(x, weight, bias, scale, input_scale, format, dtype, global_scale)
 
 
-def dequantized(values: Tensor, scale: Tensor, format: str, *, like: Tensor) -> Tensor:
+def dequantized(weight: Quantized, format: str, *, like: Tensor) -> Tensor:
     """The weight for a product with `like`: in one pass of ltbind's, where torch takes two."""
     layer_format, dtype = FORMATS[format], like.dtype
     if dtype.itemsize != 2 or ops.is_watched(like):
-        return layer_format.dequantized(values, scale, dtype)
-    values = values.view(layer_format.dtype)
-    return ltbind.dequantize(values, scale, mode=layer_format.weight_mode, dtype=dtype)
+        return layer_format.dequantized(weight, dtype)
+    values = weight.values.view(layer_format.dtype)
+    scales = scales_of(weight.scale, weight.global_scale)
+    return ltbind.dequantize(values, scales, mode=layer_format.weight_mode, dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _x, weight, _bias, scale, _input_scale, format, _dtype = inputs
+    _x, weight, _bias, scale, _input_scale, format, _dtype, *global_scale = inputs
     ctx.format = format
-    ctx.save_for_backward(weight, scale)
+    ctx.save_for_backward(weight, scale, *global_scale)
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    weight, scale = ctx.saved_tensors
-    needs_dx, _, needs_dbias, *_ = ctx.needs_input_grad
+    needs_dx, _, needs_dbias, *others = ctx.needs_input_grad
     dx = dbias = None
     if needs_dx:
-        dx = dy @ dequantized(weight, scale, ctx.format, like=dy)
+        dx = dy @ dequantized(Quantized(*ctx.saved_tensors), ctx.format, like=dy)
     if needs_dbias:
         dbias = dy.reshape(-1, dy.shape[-1]).sum(0)
-    return dx, None, dbias, None, None, None, None
+    return dx, None, dbias, *(None for _ in others)
 
 
 ops.implement(ops.linear, _run_operator)
+ops.implement(ops.nvfp4_linear, _run_operator)
+ops.differentiate(ops.nvfp4_linear, _run, _save, _backward)
 _with_gradients = ops.differentiate(ops.linear, _run, _save, _backward)

@@ -1,4 +1,4 @@
-"""`Linear`: an `nn.Linear` that multiplies in 8 bits."""
+"""`Linear`: an `nn.Linear` with a weight in 8 or 4 bits."""
 
 from typing import Any
 
@@ -31,13 +31,15 @@ class ConvertedLinear(Converted):
         if self.trains:
             weight = self.weight.T if self._is_transposed else self.weight
             return training.linear(input, weight, self.bias, self.format, dtype)
-        values, scale = self._stored("weight")
+        values, scale, global_scale = self._stored("weight")
         try:
             bias = self._parameters["bias"]  # an attribute would take 0.7 us
         except KeyError:  # in a replica of DataParallel
             bias = self.bias
         input_scale = self._buffers["input_scale"]
-        return frozen.linear(input, values, bias, scale, input_scale, self.format, dtype)
+        return frozen.linear(
+            input, values, bias, scale, input_scale, self.format, dtype, global_scale
+        )
 
     def extra_repr(self) -> str:
         text = f"{nn.Linear.extra_repr(self)}, format={self.format!r}"
@@ -47,10 +49,11 @@ class ConvertedLinear(Converted):
 class Linear(ConvertedLinear, nn.Linear):  # type: ignore[misc]
     """An `nn.Linear` in one of `convert`'s formats.
 
-    It stores `weight_values` (8 bits, `[out, in]`), `weight_scale`, `bias`, and `input_scale` if
-    one was calibrated. Each call reads them afresh. `weight` is a read-only view that gives
-    dequantised values. `compute_dtype` is the floating-point type that the layer stands in for,
-    and follows `.to(dtype)`. Gradients reach the input and the bias.
+    It stores `weight_values` (bytes: `[out, in]`, or `[out, in / 2]` in 4 bits), `weight_scale`,
+    for NVFP4 `weight_global_scale`, `bias`, and `input_scale` if one was calibrated. Each call
+    reads them afresh. `weight` is a read-only view that gives dequantised values. `compute_dtype`
+    is the floating-point type that the layer stands in for, and follows `.to(dtype)`. Gradients
+    reach the input and the bias.
 
     With `train=True`, `weight` stays a floating-point parameter, and the three products of a step
     run in FP8.
@@ -72,6 +75,7 @@ class Linear(ConvertedLinear, nn.Linear):  # type: ignore[misc]
         layer_format = _formats.parse(format, train=train)
         super().__init__(in_features, out_features, bias, device, dtype)
         self._become(nn.Linear, layer_format, train=train)
+        self._shards("weight").check("the weight", layer_format)
         self._quantize()
 
     def reset_parameters(self) -> None:

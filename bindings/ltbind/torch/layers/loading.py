@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ltbind.torch._formats import FORMATS
+from ltbind.torch._formats import FORMATS, Quantized
 from ltbind.torch.layers import experts, states
 from ltbind.torch.layers.converted import Converted
 
@@ -37,7 +37,7 @@ def is_transposed(module: nn.Module, name: str) -> bool | None:
 
 
 def _would_be_cast(module: nn.Module, name: str, state: dict[str, Any], key: str) -> bool:
-    """Whether torch would take 8-bit values for a weight that `convert` has left."""
+    """Whether torch would take quantised values for a weight that `convert` has left."""
     entry, parameter = state.get(key), module._parameters[name]
     if parameter is None or not isinstance(entry, Tensor):
         return False
@@ -52,7 +52,7 @@ def _widen(module: nn.Module, name: str, state: dict[str, Any], prefix: str) -> 
     """Give the state the dequantised weight, as for a head that ltbind 0.1 converted."""
     key = prefix + name
     values, scale = state[key], state.get(f"{key}_scale")
-    weight = _dequantized(module, name, values, scale)
+    weight = _dequantized(module, name, Quantized(values, scale, state.get(f"{key}_global_scale")))
     if weight is None:
         has = f"a scale of shape {tuple(scale.shape)}" if isinstance(scale, Tensor) else "no scale"
         raise ValueError(
@@ -62,22 +62,24 @@ def _widen(module: nn.Module, name: str, state: dict[str, Any], prefix: str) -> 
         )
     state[key] = weight
     del state[f"{key}_scale"]
+    state.pop(f"{key}_global_scale", None)
     state.pop(f"{prefix}input_scale", None)
 
 
-def _dequantized(module: nn.Module, name: str, values: Tensor, scale: Any) -> Tensor | None:
+def _dequantized(module: nn.Module, name: str, given: Quantized) -> Tensor | None:
     """In the dtype and layout of the module's weight. None if no format has such tensors."""
     transposed, dtype = is_transposed(module, name), module._parameters[name].dtype
     if (
-        not isinstance(scale, Tensor)
+        not isinstance(given.scale, Tensor)
         or transposed is None
-        or values.ndim < 2
+        or given.values.ndim < 2
         or dtype.itemsize == 1
     ):
         return None
     for layer_format in FORMATS.values():
-        fitted = states.fitted_scale(layer_format, values.shape, scale)
-        if values.dtype is layer_format.dtype and fitted is not None:
-            weight = layer_format.dequantized(values, fitted.to(values.device), dtype)
+        fitted = states.fitted(layer_format, layer_format.weight_shape(given.values.shape), given)
+        if given.values.dtype is layer_format.dtype and fitted is not None:
+            together = [x.to(given.values.device) for x in fitted.present().values()]
+            weight = layer_format.dequantized(Quantized(*together), dtype)
             return weight.mT.contiguous() if transposed else weight
     return None

@@ -10,15 +10,14 @@ from torch.nn import functional as F
 
 import ltbind
 from ltbind.torch import ops
-from ltbind.torch._formats import FORMATS
+from ltbind.torch._formats import FORMATS, Quantized
 from ltbind.torch.layers import frozen, grouped
 
 
 class Stack(NamedTuple):
     """One projection of all experts."""
 
-    values: Tensor
-    scale: Tensor
+    weight: Quantized
     bias: Tensor | None = None
 
 
@@ -33,6 +32,8 @@ def fused(
     activation: str,
     format: str,
     dtype: torch.dtype,
+    up_global_scale: Tensor | None = None,
+    down_global_scale: Tensor | None = None,
 ) -> Tensor:
     """`up` and `down` hold the values, in any dtype of one byte."""
     layer_format = FORMATS[format]
@@ -43,10 +44,10 @@ def fused(
         shares,
         up.view(quantized_dtype),
         down.view(quantized_dtype),
-        up_scale=up_scale,
-        down_scale=down_scale,
+        up_scale=up_scale if up_global_scale is None else (up_scale, up_global_scale),
+        down_scale=down_scale if down_global_scale is None else (down_scale, down_global_scale),
         weight_mode=layer_format.weight_mode,
-        input_dtype=quantized_dtype if input_mode else frozen.half_for(dtype),
+        input_dtype=layer_format.element if input_mode else frozen.half_for(dtype),
         input_mode=input_mode,
         activation=activation,
         out_dtype=dtype,
@@ -65,7 +66,7 @@ def in_steps(
 ) -> Tensor:
     """Two grouped products, with torch's own operations around them."""
     tokens, choices = experts.shape
-    count = len(down.values)
+    count = len(down.weight.values)
     # A number that is no expert's, as for one of another rank, is sorted last and adds nothing.
     is_absent = experts.clamp(0, count - 1) != experts
     shares = shares.masked_fill(is_absent, 0)
@@ -74,7 +75,7 @@ def in_steps(
     offsets = torch.searchsorted(sorted_experts, numbers, right=True)
 
     def project(rows: Tensor, stack: Stack) -> Tensor:
-        y = grouped.linear(rows, stack.values, stack.scale, offsets, format, dtype)
+        y = grouped.linear(rows, stack.weight, offsets, format, dtype)
         if stack.bias is None:
             return y
         return y + stack.bias[sorted_experts.clamp(max=count - 1)].to(dtype)
@@ -100,23 +101,28 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.activation, ctx.format, ctx.dtype = inputs
-    ctx.save_for_backward(*tensors)
+    ctx.activation, ctx.format, ctx.dtype = (x for x in inputs if not isinstance(x, Tensor))
+    ctx.save_for_backward(*(x for x in inputs if isinstance(x, Tensor)))
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     """For a program that was traced without gradients. It runs the layer again, in steps."""
     if torch.is_grad_enabled():
         raise RuntimeError("converted experts have no second derivative: drop create_graph")
-    x, experts, shares, up, up_scale, down, down_scale = ctx.saved_tensors
+    x, experts, shares, up, up_scale, down, down_scale, *global_scales = ctx.saved_tensors
+    up_global_scale, down_global_scale = global_scales or (None, None)
     with torch.enable_grad():
         x, shares = x.detach().requires_grad_(), shares.detach().requires_grad_()
-        stacks = Stack(up, up_scale), Stack(down, down_scale)
+        stacks = (
+            Stack(Quantized(up, up_scale, up_global_scale)),
+            Stack(Quantized(down, down_scale, down_global_scale)),
+        )
         activate = _ACTIVATIONS[ctx.activation]
         y = in_steps(x, experts, shares, *stacks, activate, ctx.format, ctx.dtype)
     dx, dshares = torch.autograd.grad(y, (x, shares), dy.to(y.dtype))
-    return dx, None, dshares, None, None, None, None, None, None, None
+    return dx, None, dshares, *(None for _ in ctx.needs_input_grad[3:])
 
 
-ops.implement(ops.mixture, fused)
-ops.differentiate(ops.mixture, fused, _save, _backward)
+for _operator in (ops.mixture, ops.nvfp4_mixture):
+    ops.implement(_operator, fused)
+    ops.differentiate(_operator, fused, _save, _backward)

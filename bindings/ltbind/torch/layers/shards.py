@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ltbind.torch._formats import BLOCK, LayerFormat
+from ltbind.torch._formats import LayerFormat, Quantized
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -70,29 +70,44 @@ class Shards(NamedTuple):
         splits = [split._replace(axis=swapped.get(split.axis, split.axis)) for split in self.splits]
         return Shards((*stack, k, n), self.mesh, tuple(splits))
 
-    def of_scale(self, layer_format: LayerFormat) -> "Shards":
-        """A scale that spans a split axis is whole on every rank."""
+    def of_field(self, layer_format: LayerFormat, field: str) -> "Shards":
+        """How they hold one of the tensors in `Quantized`."""
         rows, columns = self._matrix_axes
+        if field == "values":
+            return self._replace(shape=layer_format.values_shape(self.shape))
+        if field == "global_scale":
+            shape = layer_format.global_scale_shape(self.shape)
+            return self._spanning(shape, (columns,) if len(shape) > 1 else (rows, columns))
         spanned_by_mode = {"tensor": (rows, columns), "vector": (columns,)}
         spanned = spanned_by_mode.get(layer_format.weight_mode, ())
-        splits = [WHOLE if split.axis in spanned else split for split in self.splits]
-        return Shards(layer_format.scale_shape(self.shape), self.mesh, tuple(splits))
+        return self._spanning(layer_format.scale_shape(self.shape), spanned)
+
+    def _spanning(self, shape: tuple[int, ...], axes: tuple[int, ...]) -> "Shards":
+        """A scale that spans a split axis is whole on every rank."""
+        splits = [WHOLE if split.axis in axes else split for split in self.splits]
+        return Shards(shape, self.mesh, tuple(splits))
 
     def check(self, name: str, layer_format: LayerFormat) -> None:
         """Every rank gives the same answer, so that none waits for another that has raised."""
-        if layer_format.weight_mode != "128x128":
+        if not layer_format.has_blocks:
             return
         rows, columns = self._matrix_axes
-        for axis, what in ((rows, "outputs"), (columns, "inputs")):
+        if self.shape[columns] % layer_format.per_byte:
+            raise ValueError(
+                f"{name} has {self.shape[columns]} inputs, and format {layer_format.name!r} needs "
+                "an even number, since two share a byte. Skip the layer, or give it 8 bits."
+            )
+        height, width = layer_format.block(self.shape)
+        for axis, side, what in ((rows, height, "outputs"), (columns, width, "inputs")):
             pieces = prod(
                 self.mesh.size(dimension) * split.runs
                 for dimension, split in enumerate(self.splits)
                 if split.axis == axis and self.mesh.size(dimension) > 1
             )
-            if pieces > 1 and self.shape[axis] % (pieces * BLOCK):
+            if pieces > 1 and side > 1 and self.shape[axis] % (pieces * side):
                 raise ValueError(
                     f"splitting the {self.shape[axis]} {what} of {name} in {pieces} would cut the "
-                    f"{BLOCK}x{BLOCK} blocks of format {layer_format.name!r}. Use fewer ranks, "
+                    f"{height}x{width} blocks of format {layer_format.name!r}. Use fewer ranks, "
                     "a format without blocks, or a plan that leaves this layer whole."
                 )
 
@@ -146,10 +161,16 @@ class Shards(NamedTuple):
             own, self.mesh, placements, shape=torch.Size(self.shape), stride=stride
         )
 
-    def quantized(self, layer_format: LayerFormat, own: Tensor) -> tuple[Tensor, Tensor]:
+    def quantized(self, layer_format: LayerFormat, own: Tensor) -> Quantized:
         """This rank's part of what quantising the whole weight gives. Every rank must call it."""
-        largest = layer_format.largest(own)
-        for dimension, of_scale in enumerate(self.of_scale(layer_format).splits):
+        if layer_format.has_global_scale:
+            largest = layer_format.largest_finite(own)
+            measured = self._spanning(largest.shape, self._matrix_axes)
+        elif layer_format.has_blocks:  # none is shared
+            return layer_format.quantized(own)
+        else:
+            largest, measured = layer_format.largest(own), self.of_field(layer_format, "scale")
+        for dimension, of_scale in enumerate(measured.splits):
             if of_scale != self.splits[dimension] and not own.is_meta:
                 # A maximum may drop a NaN.
                 largest = largest.nan_to_num(nan=torch.inf, posinf=torch.inf)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ltbind.torch._formats import FORMATS
+from ltbind.torch._formats import FORMATS, Quantized
 from ltbind.torch.layers.shards import is_sharded
 
 aten = torch.ops.aten
@@ -21,20 +21,20 @@ _META = torch.device("meta")
 # accelerate writes each entry of a state to disk, though it reads back only parameters and buffers,
 # and it has no way to leave one out. The weight would triple the size of its files. So it gets this
 # one byte, which it can write, and cannot read as a tensor. An empty array would need NumPy 2.2.
-_NOT_OFFLOADED = np.zeros((), [("an 8-bit weight is offloaded as its values and scale", np.uint8)])
+_NOT_OFFLOADED = np.zeros((), [("a quantised weight is offloaded as values and scales", np.uint8)])
 
 
 def refuse_write(*_: Any) -> NoReturn:
     raise TypeError(
-        "an 8-bit weight is read-only. Give it new values with load_state_dict. To train it, merge "
-        "an adapter into it or start one from it, call ltbind.torch.restore(model) first, and "
-        "convert afterwards."
+        "a quantised weight is read-only. Give it new values with load_state_dict. To train it, "
+        "merge an adapter into it or start one from it, call ltbind.torch.restore(model) first, "
+        "and convert afterwards."
     )
 
 
 def _refuse_memory(*_: Any, **__: Any) -> NoReturn:
     raise TypeError(
-        "an 8-bit weight has no floating-point memory to save or point to. Use "
+        "a quantised weight has no floating-point memory to save or point to. Use "
         "ltbind.torch.save_pretrained(model, folder), ltbind.torch.plain_state(model) or "
         "torch.save, or restore the model first. To load a file, use model.load_state_dict. "
         "weight.dequantize() gives a plain tensor."
@@ -245,22 +245,29 @@ class _Exported(ReadOnly):
 class Parts(NamedTuple):
     """What a weight is made of."""
 
-    values: Tensor  # [..., out, in]
+    values: Tensor  # the bytes of [..., out, in]
     scale: Tensor
     format: str
     dtype: torch.dtype
     is_transposed: bool  # the weight is [..., in, out]
+    global_scale: Tensor | None = None
+
+    @property
+    def quantized(self) -> Quantized:
+        return Quantized(self.values, self.scale, self.global_scale)
 
     def dequantized(self) -> Tensor:
-        scale = self.scale.to(self.values.device)  # an offloaded layer keeps its scale
-        dense = FORMATS[self.format].dequantized(self.values, scale, self.dtype)
+        device = self.values.device  # an offloaded layer keeps its scales
+        global_scale = None if self.global_scale is None else self.global_scale.to(device)
+        quantized = Quantized(self.values, self.scale.to(device), global_scale)
+        dense = FORMATS[self.format].dequantized(quantized, self.dtype)
         return dense.mT.contiguous() if self.is_transposed else dense
 
 
 class Weight(_WithoutMemory):
-    """An 8-bit weight, with the shape and dtype that it had. Readers get dequantised values.
+    """A quantised weight, with the shape and dtype that it had. Readers get dequantised values.
 
-    Copies of a layer's weight are plain tensors. Those of a state's entry stay in 8 bits.
+    Copies of a layer's weight are plain tensors. Those of a state's entry stay quantised.
     """
 
     __module__ = "ltbind.torch"
@@ -271,7 +278,7 @@ class Weight(_WithoutMemory):
     def __new__(cls, fields: dict[str, Any], is_in_state: bool = False) -> Any:
         """Pickles call this with the fields of `Parts` by name, so that formats can add some."""
         parts = Parts(**fields)
-        *stack, n, k = parts.values.shape
+        *stack, n, k = FORMATS[parts.format].weight_shape(parts.values.shape)
         shape = (*stack, k, n) if parts.is_transposed else (*stack, n, k)
         self = cls._without_memory(parts.values, shape, dtype=parts.dtype)
         self.parts, self.is_in_state = parts, is_in_state
@@ -285,7 +292,7 @@ class Weight(_WithoutMemory):
     def dequantize(self) -> Tensor:
         """The weight as a plain tensor."""
         if is_sharded(self.parts.values):
-            raise TypeError("this 8-bit weight is sharded by FSDP. Call unshard() to read it.")
+            raise TypeError("this quantised weight is sharded by FSDP. Call unshard() to read it.")
         return self.parts.dequantized()
 
     _dense = dequantize
@@ -302,16 +309,19 @@ class Weight(_WithoutMemory):
     # torch's compiler finds the tensors in it by these.
     _values_part = property(lambda self: self.parts.values)
     _scale_part = property(lambda self: self.parts.scale)
+    _global_scale_part = property(lambda self: self.parts.global_scale)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         if self.is_in_state:  # or a host's save would refuse only once it has removed old files
             _refuse_memory()
         settings = (self.parts.format, self.parts.dtype, self.parts.is_transposed)
-        return ["_values_part", "_scale_part"], settings
+        return [f"_{field}_part" for field in self.parts.quantized.present()], settings
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], settings: Any, *_: Any) -> Tensor:
-        return Weight.of(Parts(tensors["_values_part"], tensors["_scale_part"], *settings))
+        values, scale, global_scale = (tensors.get(f"_{x}_part") for x in Quantized._fields)
+        format, dtype, is_transposed = settings
+        return Weight.of(Parts(values, scale, format, dtype, is_transposed, global_scale))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         parts = tree_map_only(Tensor, Tensor.detach, self.parts)

@@ -33,7 +33,9 @@ def add_whole_call(builder: Builder, product: Product, needs: Needs) -> None:
     if c:
         c = _sound_c(builder, product, fit, c, d)
     epilogue = epilogue._replace(c=c, bias=bias, scale_c=scale_c, scale_d=scale_d)
-    arrays = DenseArrays(a, b, d, scale_a=scales.a, scale_b=scales.b, **epilogue.arrays)
+    arrays = DenseArrays(
+        a, b, d, scale_a=scales.a, scale_b=scales.b, alpha=scales.alpha, **epilogue.arrays
+    )
     add_gemm(
         builder,
         arrays,
@@ -55,7 +57,8 @@ def add_sums_and_finish(builder: Builder, product: Product, needs: Needs) -> Non
     library_scales = product.is_scaled and product.has_blocks
     a = _sound_operand(builder, product.a.name, fit.a())
     b = _sound_operand(builder, product.b.name, fit.b())
-    scales = scaling.arrange(builder, product, fit) if library_scales else scaling.NONE
+    for_library = product._replace(a=product.a.finest, b=product.b.finest)
+    scales = scaling.arrange(builder, for_library, fit) if library_scales else scaling.NONE
     c = fit.c(product.c) if product.c and is_complex else None
     sums = fit.sums(rules.sums_dtype(product))
     if c:
@@ -72,6 +75,8 @@ def add_sums_and_finish(builder: Builder, product: Product, needs: Needs) -> Non
     )
     if is_complex:
         _finish_complex(builder, product, sums.corner(product.d.shape))
+    elif product.b.is_microscaled:
+        product._replace(a=product.a.coarse, b=product.b.coarse).finish(builder, sums)
     else:
         product.finish(builder, sums, is_scaled=library_scales)
 

@@ -15,7 +15,7 @@ from ltbind._binding import unchecked
 from ltbind._binding.library import faults
 from ltbind._binding.marshal.dense.asking import Asker
 from ltbind._formats.elements import C64, C128, F32, F64, I8
-from ltbind._formats.scalings import TENSORS
+from ltbind._formats.scalings import MX, TENSORS
 from ltbind._product.routes.cublaslt import modes
 from ltbind._product.routes.cublaslt.problem import POINTERS, DenseProblem
 from ltbind._runtime.arrays.matrices import StridedMatrix
@@ -90,12 +90,12 @@ class RowLayouts:
 class SharedDescriptors:
     """What the problems that differ only in m have in common. Get it from `shared_descriptors`."""
 
-    def __init__(self, device: Device, problem: DenseProblem, *, scalars_on_device: bool) -> None:
+    def __init__(self, device: Device, problem: DenseProblem) -> None:
         self.handle = handle_of(device)
         self.compute_type = _compute_type(problem, device)
         self.layout_b = layout_of(device, problem.b, problem.n, problem.k, problem.batch)
         self.layouts_by_rows: BoundedDict[int, RowLayouts] = BoundedDict(_ROW_COUNTS)  # for bands
-        attributes = _attributes(problem, scalars_on_device=scalars_on_device)
+        attributes = _attributes(problem, device)
 
         def new_desc() -> MatmulDesc:
             desc = MatmulDesc(self.compute_type, problem.scalar_dtype.code, **attributes)
@@ -126,13 +126,10 @@ class SharedDescriptors:
         return Asker(self.handle, self.desc, layouts, types)
 
 
-def shared_descriptors(
-    device: Device, problem: DenseProblem, *, scalars_on_device: bool = False
-) -> SharedDescriptors:
+def shared_descriptors(device: Device, problem: DenseProblem) -> SharedDescriptors:
     one_row = problem.with_rows(1)
     shared: SharedDescriptors = caches.SHARED.once(
-        (device, one_row, scalars_on_device),
-        lambda: SharedDescriptors(device, one_row, scalars_on_device=scalars_on_device),
+        (device, one_row), lambda: SharedDescriptors(device, one_row)
     )
     return shared
 
@@ -140,11 +137,9 @@ def shared_descriptors(
 class ProblemDescriptors:
     """All descriptors of one problem."""
 
-    def __init__(
-        self, device: Device, problem: DenseProblem, *, scalars_on_device: bool = False
-    ) -> None:
+    def __init__(self, device: Device, problem: DenseProblem) -> None:
         self.device, self.problem = device, problem
-        self.shared = shared_descriptors(device, problem, scalars_on_device=scalars_on_device)
+        self.shared = shared_descriptors(device, problem)
         m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
         # To the library, one layout for c and d stands for a product in place.
         c = layout_of(device, problem.c, m, n, batch, apart=problem.has_c)
@@ -157,29 +152,35 @@ class ProblemDescriptors:
         return self.shared.asker(self.problem, self.layouts)
 
 
-def _attributes(problem: DenseProblem, *, scalars_on_device: bool) -> dict[str, Any]:
+def _attributes(problem: DenseProblem, device: Device) -> dict[str, Any]:
     """The keywords of the problem's `MatmulDesc`."""
     attributes: dict[str, Any] = {
         "transa": lt.Operation.T if problem.b.row_major else lt.Operation.N,
         "transb": lt.Operation.N if problem.a.row_major else lt.Operation.T,
         "epilogue": _epilogue(problem),
     }
-    if scalars_on_device:
+    if problem.scalars_on_device:
         attributes["pointer_mode"] = lt.PointerMode.DEVICE
     if problem.has_pointer("aux"):
         attributes["epilogue_aux_ld"] = problem.n
     if problem.fast_accum and not problem.has_float16_sums:  # which the compute type asks for
         attributes["fast_accum"] = 1
-    if problem.bias and problem.a.dtype.size == 1:
+    if problem.bias and problem.a.dtype.bits <= 8:
         attributes["bias_data_type"] = problem.bias.code
     if problem.bias_stride:
         attributes["bias_batch_stride"] = problem.bias_stride
     if problem.modes != TENSORS:
         mode_of_a, mode_of_b = problem.modes
         attributes |= modes.attribute(mode_of_b, "a") | modes.attribute(mode_of_a, "b")
+    if is_marked_for_the_heuristic(problem, device):
+        attributes["alpha_vector_batch_stride"] = 1  # which is in its key, and otherwise unused
     for pointer in problem.pointers:
         attributes[POINTERS[pointer.name]] = _EXAMPLE_ADDRESS + pointer.alignment
     return attributes
+
+
+def is_marked_for_the_heuristic(problem: DenseProblem, device: Device) -> bool:
+    return MX in problem.modes and faults.MXFP8_HEURISTIC.affects(device.capability)
 
 
 def _epilogue(problem: DenseProblem) -> lt.Epilogue:

@@ -11,13 +11,17 @@ from ltbind._binding.library.configurations import Config
 from ltbind._binding.library.hazards import TENSOR_CORE_FAMILY
 from ltbind._binding.library.loading import Version, dotted
 from ltbind._formats.activations import Activation
-from ltbind._formats.elements import Element
+from ltbind._formats.elements import F32, Element
 from ltbind._formats.scalings import Modes
 from ltbind._product.options import ProductOptions
 from ltbind._product.routes.cublaslt import bands, in_place
 from ltbind._product.routes.cublaslt.algorithm import DenseAlgorithm
 from ltbind._product.routes.cublaslt.algorithms import NoAlgorithm, SoundAlgorithms
-from ltbind._product.routes.cublaslt.descriptors import ProblemDescriptors
+from ltbind._product.routes.cublaslt.descriptors import (
+    ProblemDescriptors,
+    is_marked_for_the_heuristic,
+)
+from ltbind._product.routes.cublaslt.device_scalars import DeviceAlphaLaunch
 from ltbind._product.routes.cublaslt.launch import BandLaunch, DenseLaunch
 from ltbind._product.routes.cublaslt.pieces import is_huge, pieces
 from ltbind._product.routes.cublaslt.problem import DenseArrays, DenseProblem
@@ -131,6 +135,11 @@ def _add_call(
         launch = BandLaunch(prepared.descriptors, arrays, choices, workspace)
         builder.generalisation = _band(prepared, launch, for_band)
         step = launch.step
+    elif arrays.alpha:
+        beta_cell = builder.scratch(F32, (1,))
+        step = DeviceAlphaLaunch(prepared.descriptors, arrays, choices, workspace, beta_cell).step
+        if faults.EARLY_SCALARS.affects(builder.device.capability):
+            builder.avoided.append(faults.EARLY_SCALARS)
     else:
         step = DenseLaunch(prepared.descriptors, arrays, choices, workspace, applies).step
 
@@ -144,6 +153,8 @@ def _add_call(
         builder.avoided.append(faults.ZERO_ALPHA)
     if _ignores_tf32_override(prepared):
         builder.avoided.append(faults.TF32_OVERRIDE)
+    if is_marked_for_the_heuristic(problem, builder.device):
+        builder.avoided.append(faults.MXFP8_HEURISTIC)
     _warn_of_tensor_memory(builder.device, chosen)
 
     note = _AlgorithmNote(
@@ -154,7 +165,7 @@ def _add_call(
         release=lt.library.version,
     )
     builder.add(step, note)
-    if not adds_in_place:  # which may call the driver too
+    if not (adds_in_place or arrays.alpha):  # which may call the driver too
         builder.library_steps.append(step)
 
 
@@ -211,7 +222,7 @@ def _with_zero_alpha_apart(
 ) -> Step:
     """`usual`, except that another algorithm takes the calls with alpha 0."""
     algorithm = prepared.algorithms.for_zero_alpha
-    if algorithm is None:
+    if algorithm is None or arrays.alpha:  # the host does not know an alpha on the device
         raise NoAlgorithm(prepared.descriptors.problem, faults.ZERO_ALPHA)
     for_zero = DenseLaunch(prepared.descriptors, arrays, [algorithm], NO_WORKSPACE, applies).step
 

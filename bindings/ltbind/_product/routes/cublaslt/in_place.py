@@ -4,10 +4,7 @@ Told on the host that beta is 1, the newest kernels leave the addition to the me
 gets the sums in the result's type. With alpha and beta on the device they read C like any other.
 """
 
-import struct
 from collections.abc import Sequence
-
-import numpy as np
 
 from ltbind import lt
 from ltbind._binding.library import faults
@@ -17,11 +14,10 @@ from ltbind._formats.elements import F32
 from ltbind._product.routes.cublaslt.algorithm import DenseAlgorithm
 from ltbind._product.routes.cublaslt.algorithms import NoAlgorithm
 from ltbind._product.routes.cublaslt.descriptors import ProblemDescriptors
+from ltbind._product.routes.cublaslt.device_scalars import DeviceScalar
 from ltbind._product.routes.cublaslt.launch import DenseLaunch
 from ltbind._product.routes.cublaslt.problem import DenseArrays, DenseProblem
 from ltbind._runtime.arrays.views import View
-from ltbind._runtime.device import driver, memory, streams
-from ltbind._runtime.device.context import Device
 from ltbind._runtime.plan.builder import Builder, Step
 from ltbind._runtime.plan.scalars import InC, Scalars, in_c
 
@@ -33,7 +29,7 @@ def meets_fault(
 ) -> bool:
     """Whether a call with beta 1 would round its sums before it adds them."""
     is_in_place = arrays.c is not None and builder.is_same(arrays.c, arrays.d)
-    if not is_in_place or problem.d.dtype.size != 2:
+    if not is_in_place or problem.d.dtype.size != 2 or problem.scalars_on_device:
         return False
     if problem.activation:  # then the memory system cannot add C
         return False
@@ -52,7 +48,7 @@ def with_beta_one_apart(
     workspace: View,
 ) -> Step:
     """`usual`, except that calls with beta 1 have their scalars on the device."""
-    descriptors = ProblemDescriptors(builder.device, problem, scalars_on_device=True)
+    descriptors = ProblemDescriptors(builder.device, problem._replace(scalars_on_device=True))
     shared = descriptors.shared
     try:
         lt.matmul_algo_check(shared.handle, shared.desc, *descriptors.layouts, choices[0].algo)
@@ -72,7 +68,7 @@ def with_beta_one_apart(
 
 
 class _BetaOneLaunch(DenseLaunch):
-    """Its beta is a 1 on the device. Any other alpha than 1 goes to `alpha_cell` at each call."""
+    """Its beta is a 1 on the device. Its alpha may need `alpha_cell`."""
 
     def __init__(
         self,
@@ -83,28 +79,9 @@ class _BetaOneLaunch(DenseLaunch):
         alpha_cell: View,
     ) -> None:
         super().__init__(descriptors, arrays, choices, workspace)
-        self._alpha_cell = alpha_cell
-        self._address_of_one = _address_of_one(descriptors.device)
+        self._scalar = DeviceScalar(descriptors.device, alpha_cell)
 
     def _scalars_in_c(self, addresses: list[int], stream: int, scalars: Scalars) -> InC:
         in_c(scalars, F32)  # which raises if they do not fit
-        alpha, _ = scalars
-        if alpha == 1:
-            return InC(self._address_of_one, self._address_of_one, None)
-        # Not by a kernel, because of faults.EARLY_SCALARS.
-        (bits,) = struct.unpack("I", struct.pack("f", alpha))
-        address_of_alpha = self._alpha_cell.address(addresses)
-        driver.memset_d32_async(address_of_alpha, bits, 1, stream)
-        return InC(address_of_alpha, self._address_of_one, None)
-
-
-def _address_of_one(device: Device) -> int:
-    """The address of a float32 1 that lasts."""
-
-    def upload() -> memory.Allocation:
-        one = memory.Allocation(device, F32.size)
-        own_stream = streams.Stream(device)  # the caller's may be capturing
-        memory.upload(one.address, np.ones(1, np.float32), own_stream.handle)
-        return one
-
-    return device.once("one", upload).address
+        alpha = self._scalar.address(scalars.alpha, addresses, stream)
+        return InC(alpha, self._scalar.address(1.0, addresses, stream), None)

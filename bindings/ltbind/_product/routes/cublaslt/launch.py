@@ -56,6 +56,7 @@ class DenseLaunch:
         self._matmul = shared.matmul
         self._choices = tuple(choices)
         self._applies, self._scalar_dtype = applies, problem.scalar_dtype
+        self._unit: Scalars | None = UNIT  # for which `_unit_scalars` are ready
         self._unit_scalars = in_c(UNIT, problem.scalar_dtype)
 
         # Without c, beta is 0: d stands in for it, or nothing if their types differ.
@@ -99,7 +100,7 @@ class DenseLaunch:
         if rows is not None:
             layout_a = rows.address_of_a
             layout_c = layout_d = rows.address_of_d
-        if scalars is UNIT:  # which spares the look-up in `in_c`, and 0.17 us
+        if scalars is self._unit:  # which spares the look-up in `in_c`, and 0.17 us
             alpha, beta, _keeps_them_alive = self._unit_scalars
         else:
             alpha, beta, _keeps_them_alive = self._scalars_in_c(addresses, stream, scalars)

@@ -1,11 +1,13 @@
 """From a product to steps: one call of cuBLASLt, and whatever must come before and after it."""
 
+from collections.abc import Callable
 from functools import partial
 from math import lcm
 
 from ltbind import lt
 from ltbind._binding.library import faults
 from ltbind._binding.library.errors import UnsupportedError
+from ltbind._binding.library.type_rules import SCALE_TILE_ROWS
 from ltbind._formats.activations import RELU
 from ltbind._formats.scalings import TENSORS
 from ltbind._kernels.epilogue import Epilogue
@@ -32,23 +34,25 @@ def lower(builder: Builder, product: Product) -> None:
     platform = Platform(builder.device.capability, lt.library)
     product = _flat(builder, product)
     refuse(rules.REFUSED, product, platform)
-    if reason := first(rules.WIDEN, product, platform):
-        add_widened(builder, product, reason, partial(_add_calls, builder, platform))
-    else:
-        _add_calls(builder, platform, product)
-
-
-def _add_calls(builder: Builder, platform: Platform, product: Product) -> None:
-    """For a flat product whose operands the library multiplies."""
-    needs = rules.needs(product)
-    if in_place := _columns_in_place(product, needs):
-        _add_in_two_parts(builder, product, needs, in_place)
-        return
-    routes = _routes(product, needs, first(rules.FINISH, product, platform))
     try:
-        choose(builder, routes, product, platform)
+        if reason := first(rules.WIDEN, product, platform):
+            add_widened(builder, product, reason, partial(add_calls, builder, platform))
+        else:
+            add_calls(builder, platform, product)
     except NoAlgorithm as refusal:
         raise _explained(builder, platform, refusal) from refusal
+
+
+def add_calls(builder: Builder, platform: Platform, product: Product) -> None:
+    """For a flat product whose operands the library multiplies. It may raise NoAlgorithm."""
+    is_microscaled = product.b.is_microscaled
+    needs = rules.microscaled_needs(product, platform) if is_microscaled else rules.needs(product)
+    if in_place := _columns_in_place(product, needs):
+        plan = partial(add_calls, builder, platform) if is_microscaled else partial(lower, builder)
+        _add_in_two_parts(builder, product, needs, in_place, plan)
+        return
+    routes = _routes(product, needs, first(rules.FINISH, product, platform))
+    choose(builder, routes, product, platform)
 
 
 class _Call(Route[Product]):
@@ -171,13 +175,16 @@ def _columns_in_place(product: Product, needs: Needs) -> int:
     is_large = n * k >= rules.WORTH_PADDING
     if not (lacks_padding and is_large) or k % needs.k_multiple or product.epilogue.is_gated:
         return 0
-    return n - n % lcm(needs.n_multiple, product.b.row_multiple)
+    of_scales = SCALE_TILE_ROWS if product.b.is_microscaled else product.b.row_multiple
+    return n - n % lcm(needs.n_multiple, of_scales)
 
 
-def _add_in_two_parts(builder: Builder, product: Product, needs: Needs, in_place: int) -> None:
+def _add_in_two_parts(
+    builder: Builder, product: Product, needs: Needs, in_place: int, plan: Callable[[Product], None]
+) -> None:
     rest = product.n - in_place
     why = f"{needs.who} needs n in multiples of {needs.n_multiple}, and n={product.n}"
     builder.extra(f"multiply the last {rest} of the columns apart", why, "Pad n")
     builder.may_generalise = False
     parts = product.columns(0, in_place), product.columns(in_place, rest)
-    builder.in_turn(partial(lower, builder, part) for part in parts)
+    builder.in_turn(partial(plan, part) for part in parts)

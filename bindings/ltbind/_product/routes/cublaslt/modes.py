@@ -3,7 +3,7 @@
 from ltbind import lt
 from ltbind._binding.library.errors import UnsupportedError
 from ltbind._binding.library.loading import dotted
-from ltbind._formats.scalings import SQUARES, STRIPS, TENSOR, VECTOR, Scaling
+from ltbind._formats.scalings import MX, NV, SQUARES, STRIPS, TENSOR, VECTOR, Scaling
 
 # Members of `lt.MatmulMatrixScale`.
 ENUMERATORS = {
@@ -11,6 +11,8 @@ ENUMERATORS = {
     VECTOR: "OUTER_VEC_32F",
     STRIPS: "VEC128_32F",
     SQUARES: "BLK128x128_32F",
+    MX: "VEC32_UE8M0",
+    NV: "VEC16_UE4M3",
 }
 
 
@@ -22,6 +24,7 @@ def attribute(mode: Scaling, operand: str) -> dict[str, int]:
         return {f"{operand}_scale_mode": lt.MatmulMatrixScale[ENUMERATORS[mode]]}
     if mode is TENSOR:
         return {}
+    first = "12.8" if mode.is_micro else "12.9"
     raise UnsupportedError(
-        f"cuBLASLt {dotted(lt.library.version)} has no {mode!r} scales. They came in 12.9."
+        f"cuBLASLt {dotted(lt.library.version)} has no {mode!r} scales. They came in {first}."
     )

@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 from ltbind import lt
 from ltbind._binding.library.loading import dotted
 from ltbind._formats.activations import Activation
-from ltbind._formats.elements import F16, I8, Element
-from ltbind._formats.scalings import TENSORS, Modes
+from ltbind._formats.elements import E2M1, F16, I8, Element
+from ltbind._formats.scalings import NV, TENSORS, Modes
 from ltbind._product.options import ProductOptions
 from ltbind._runtime.arrays.matrices import StridedMatrix, matrix_of
 from ltbind._runtime.arrays.views import View
 
 
 class DenseArrays(NamedTuple):
-    """`d[batch, m, n] = a[batch, m, k] @ b[batch, n, k].mT`, in layouts that the library takes."""
+    """`d[batch, m, n] = a[batch, m, k] @ b[batch, n, k].mT`, in layouts that the library takes.
+
+    For NVFP4, a and b are bytes of two values each.
+    """
 
     a: View
     b: View
@@ -27,6 +30,7 @@ class DenseArrays(NamedTuple):
     amax: View | None = None
     scale_c: View | None = None
     aux: View | None = None  # dense: the input of an activation, which is written or read
+    alpha: View | None = None  # a float32 that an earlier step has made of the caller's alpha
 
 
 # The arrays whose addresses go into the descriptor, with their attributes there. The library's A is
@@ -68,6 +72,7 @@ class DenseProblem(NamedTuple):
     fast_accum: bool
     batch_invariant: bool
     workspace_limit: int
+    scalars_on_device: bool = False
 
     @staticmethod
     def of(
@@ -84,6 +89,9 @@ class DenseProblem(NamedTuple):
         c = matrix_of(arrays.c) if arrays.c else d
         assert a and b and c and d and c.row_major and d.row_major
         batch, m, n = arrays.d.shape
+        k = arrays.a.shape[-1]
+        if NV in modes:
+            a, b, k = _in_e2m1(a), _in_e2m1(b), 2 * k
         pointers = []
         for name in POINTERS:
             if view := getattr(arrays, name):
@@ -91,7 +99,7 @@ class DenseProblem(NamedTuple):
         return DenseProblem(
             m=m,
             n=n,
-            k=arrays.a.shape[-1],
+            k=k,
             batch=batch,
             a=_interned(a),
             b=_interned(b),
@@ -107,6 +115,7 @@ class DenseProblem(NamedTuple):
             fast_accum=options.fast_accum,
             batch_invariant=options.batch_invariant and a.dtype is not I8,  # whose sums are exact
             workspace_limit=workspace_limit,
+            scalars_on_device=arrays.alpha is not None,
         )
 
     @property
@@ -156,6 +165,11 @@ def _interned(value: Any) -> Any:
     return value
 
 
+def _in_e2m1(matrix: StridedMatrix) -> StridedMatrix:
+    """A matrix of bytes as the library counts it."""
+    return matrix._replace(dtype=E2M1, ld=2 * matrix.ld, batch_stride=2 * matrix.batch_stride)
+
+
 def _resized(matrix: StridedMatrix, *, ld: int, lines: int) -> StridedMatrix:
     """Batches that share one matrix still do, and others follow each other without a gap."""
     batch_stride = ld * lines if matrix.batch_stride else 0
@@ -181,7 +195,7 @@ def store_key(problem: DenseProblem) -> str:
     words += [f"{pointer.name}/a{pointer.alignment}" for pointer in problem.pointers]
     if problem.modes != TENSORS:
         words.append("modes=" + ",".join(mode.name for mode in problem.modes))
-    for flag in ("has_c", "tf32", "fast_accum", "batch_invariant"):
+    for flag in ("has_c", "tf32", "fast_accum", "batch_invariant", "scalars_on_device"):
         if getattr(problem, flag):
             words.append(flag)
     words.append(f"workspace<={problem.workspace_limit}")

@@ -3,14 +3,14 @@
 from ltbind._binding.library import faults, type_rules
 from ltbind._binding.library.type_rules import FP8_CAPABILITY, FP8_MULTIPLE, HOPPER, INT8_MULTIPLE
 from ltbind._formats.activations import GELU, RELU
-from ltbind._formats.elements import BF16, F16, F64, FP8, I8, I32, OPERANDS, Element
+from ltbind._formats.elements import BF16, E2M1, F16, F32, F64, FP8, I8, I32, OPERANDS, Element
 from ltbind._formats.encodings import Encodings
-from ltbind._formats.scalings import TENSORS, VECTOR
+from ltbind._formats.scalings import FLOAT_MODES, TENSORS, VECTOR
 from ltbind._kernels.multiplication import INT8_SUM_LIMIT
 from ltbind._product.fitting import Needs
 from ltbind._product.product import Product
 from ltbind._product.route import Platform
-from ltbind._product.routes.cublaslt import modes
+from ltbind._product.routes.cublaslt import microscaled
 from ltbind._product.routes.cublaslt.pieces import BATCH_LIMIT, is_huge
 from ltbind._product.rules import OWN_EPILOGUE, ROW_BIAS, Rule, first
 from ltbind._runtime.arrays.matrices import matrix_of
@@ -18,8 +18,10 @@ from ltbind._runtime.arrays.views import FULL_ALIGNMENT
 
 _SIZE_LIMIT = (1 << 31) - 4096  # sizes are padded, and kernels count in 32 bits
 
-# What scaling.py can lay out for the library. Operands with other scales are widened.
-ENCODINGS = Encodings(OPERANDS, tuple(modes.ENUMERATORS))
+# What scaling.py can lay out for the library. Operands with other scales are widened, unless they
+# come by routes/block_scaled/.
+ENCODINGS = Encodings(OPERANDS, tuple(FLOAT_MODES.values()))
+_SCALED = (*FP8, E2M1)  # the operands that the library takes scales for
 
 
 def has_fine_scales(product: Product, platform: Platform) -> bool:
@@ -42,11 +44,13 @@ def is_aligned(product: Product) -> bool:
 
 def will_be_aligned(product: Product) -> bool:
     """Whether the library will see it aligned, after any copies."""
-    return needs(product) is not ANY or is_aligned(product)
+    return product.b.is_microscaled or needs(product) is not ANY or is_aligned(product)
 
 
 def result_dtypes(product: Product) -> tuple[str, ...]:
     """The names of the types in which the library can give this product."""
+    if product.dtype is E2M1:
+        return F16.name, BF16.name, F32.name
     return type_rules.results(product.a.dtype.name, product.b.dtype.name)
 
 
@@ -65,13 +69,15 @@ def c_dtype(product: Product) -> Element:
 
 def bias_dtype(product: Product) -> Element:
     """The type of bias that the library takes."""
-    if product.dtype in FP8:
+    if product.dtype in _SCALED:
         return F16 if c_dtype(product) is F16 else BF16
     return product.d.dtype
 
 
 def _takes_batch_bias(product: Product) -> bool:
     """Whether it is of a kind that the library was seen to get right with a stride for the bias."""
+    if product.b.is_microscaled:
+        return False
     uses_tensor_cores = product.dtype.size <= 2 or product.options.tf32
     is_vector = min(product.m, product.n) == 1
     is_of_such_types = uses_tensor_cores and product.d.dtype not in FP8
@@ -146,7 +152,7 @@ _ACTIVATED_BATCH_BIAS = Rule(
 # The library gives plain sums, and a kernel of ours applies the epilogue.
 FINISH = (
     Rule(
-        lambda p, _: p.is_scaled and p.dtype not in FP8,
+        lambda p, _: p.is_scaled and p.dtype not in _SCALED,
         "cuBLASLt scales FP8 operands only, not {p.dtype}",
         "Drop the scales",
     ),
@@ -171,6 +177,11 @@ FINISH = (
         "vector scales need compute capability 9.0, cuBLASLt 12.9 and one batch, "
         "and these are {gpu}, {release} and {p.batch}",
         "Use tensor scales",
+    ),
+    Rule(
+        lambda p, _: p.dtype is E2M1 and VECTOR in (p.a.coarse.mode, p.b.coarse.mode),
+        "cuBLASLt takes NVFP4's second scale only as one number, and not for each row",
+        "Pass one float32",
     ),
     Rule(
         lambda p, _: p.d.dtype in FP8 and p.modes != TENSORS,
@@ -267,7 +278,7 @@ FINISH = (
 # No added step helps.
 REFUSED = (
     Rule(
-        lambda p, _: p.a.dtype not in OPERANDS or p.b.dtype not in OPERANDS,
+        lambda p, _: p.a.dtype not in OPERANDS or not (p.b.dtype in OPERANDS or p.b.microscale),
         "no route multiplies {p.a.multiplied_as} by {p.b.encoding}",
         "Dequantise the operands",
     ),
@@ -363,6 +374,23 @@ def needs(product: Product) -> Needs:
             fault=faults.INT8_LAYOUTS,
         )
     return ANY
+
+
+def microscaled_needs(product: Product, platform: Platform) -> Needs:
+    """The same for MXFP8 and NVFP4. Their tiled scales have room for all of this padding."""
+    who, fault = f"an {microscaled.title(product.b.mode)} product", faults.NVFP4_ROWS
+    n_multiple = max(FP8_MULTIPLE // product.d.dtype.size, 4)
+    is_uneven = product.dtype is E2M1 and product.n % faults.NVFP4_ROWS_MULTIPLE
+    if is_uneven and fault.affects(platform.capability):
+        who, n_multiple = f"{who} with the known fault {fault}", faults.NVFP4_ROWS_MULTIPLE
+    return Needs(
+        who,
+        n_multiple=n_multiple,
+        k_multiple=FP8_MULTIPLE,
+        alignment=FP8_MULTIPLE,
+        a_k_major=True,
+        b_k_major=True,
+    )
 
 
 def _is_worth_aligning(product: Product) -> bool:

@@ -8,6 +8,7 @@ from ltbind._kernels.factor import Factor
 from ltbind._kernels.finish.launch import in_float32
 from ltbind._product.fitting import Fitter
 from ltbind._product.product import Product
+from ltbind._product.routes.cublaslt import microscaled
 from ltbind._runtime.arrays.views import View, round_up
 from ltbind._runtime.plan import elementwise
 from ltbind._runtime.plan.builder import Builder
@@ -22,12 +23,17 @@ class Arranged(NamedTuple):
     a: View | None
     b: View | None
     modes: Modes
+    alpha: View | None = None  # with the scales that have no attribute
 
 
 NONE = Arranged(None, None, TENSORS)
 
 
 def arrange(builder: Builder, product: Product, fit: Fitter) -> Arranged:
+    if product.b.is_microscaled:
+        alpha = microscaled.alpha_with_scales(builder, product)
+        tiles = microscaled.tiles(builder, product.a), microscaled.tiles(builder, product.b)
+        return Arranged(*tiles, product.modes, alpha)
     a, b = _with_float32_scale(builder, product.a), _with_float32_scale(builder, product.b)
     if product.modes == TENSORS:
         of_a = single(fit, f"the scale of {a.name}", a.scale)

@@ -10,7 +10,9 @@ from ltbind._product.options import ProductOptions
 from ltbind._product.routes.cublaslt.algorithm import DenseAlgorithm
 from ltbind._product.routes.cublaslt.algorithms import SoundAlgorithms
 from ltbind._product.routes.cublaslt.descriptors import ProblemDescriptors
+from ltbind._product.routes.cublaslt.device_scalars import DeviceAlphaLaunch
 from ltbind._product.routes.cublaslt.launch import DenseLaunch
+from ltbind._product.routes.cublaslt.microscaled_bench import MicroscaledBench
 from ltbind._product.routes.cublaslt.problem import (
     DenseArrays,
     DenseProblem,
@@ -21,7 +23,7 @@ from ltbind._product.routes.cublaslt.source import AlgorithmSource, with_shorter
 from ltbind._product.search.bench import ProductBench
 from ltbind._product.search.buckets import bucket
 from ltbind._runtime.device import scratch
-from ltbind._runtime.plan.builder import Builder, Step
+from ltbind._runtime.plan.builder import NO_WORKSPACE, Builder, Step
 from ltbind._runtime.tuning import tuner
 from ltbind._runtime.tuning.racing import Race
 
@@ -70,7 +72,8 @@ def _search(
     problem, deadline = descriptors.problem, time.monotonic() + budget_s
     usual_size = min(problem.workspace_limit, scratch.workspace_size(builder.device))
     workspace_size = max(usual_size, *(algorithm.workspace for algorithm in algorithms.offered))
-    bench = ProductBench(
+    bench_type = MicroscaledBench if problem.modes[0].is_micro else ProductBench
+    bench = bench_type(
         builder,
         like._asdict(),
         workspace_size=workspace_size,
@@ -80,6 +83,10 @@ def _search(
     arrays = DenseArrays._make(bench.views.get(name) for name in DenseArrays._fields)
 
     def step_of(algorithm: DenseAlgorithm) -> Step:
+        if arrays.alpha:  # beta is 0 or 1, and so needs no cell
+            return DeviceAlphaLaunch(
+                descriptors, arrays, [algorithm], bench.workspace, NO_WORKSPACE
+            ).step
         return DenseLaunch(descriptors, arrays, [algorithm], bench.workspace).step
 
     race = Race(bench, step_of, default=algorithms.default, same_bits=problem.batch_invariant)

@@ -8,10 +8,9 @@ from ltbind._formats.elements import BF16, F16, F32, F64, FP8, OPERANDS, Element
 from ltbind._formats.encodings import Encodings
 from ltbind._formats.scalings import TENSOR, VECTOR, Scaling
 from ltbind._kernels.dequantize import launch as dequantize
-from ltbind._kernels.factor import Factor, Padded
+from ltbind._kernels.factor import Factor
 from ltbind._kernels.finish.launch import convert, finish
-from ltbind._product import parts
-from ltbind._product.fitting import Fitter, Needs
+from ltbind._product import dequantising, parts
 from ltbind._product.product import Product
 from ltbind._product.route import Reason
 from ltbind._runtime.arrays.views import View, round_up
@@ -21,13 +20,6 @@ from ltbind._runtime.plan.builder import Builder
 # Our finishing kernel applies such scales to the sums, so they need not go into the operands.
 SCALED_AFTERWARDS = Encodings(OPERANDS, (TENSOR, VECTOR))
 
-_NEEDS = Needs(
-    "the kernel that dequantises",
-    k_multiple=dequantize.K_MULTIPLE,
-    alignment=dequantize.K_MULTIPLE,
-    a_k_major=True,
-    b_k_major=True,
-)
 _WORTH_ROUNDING = 1 << 27  # multiplications; below this, exact operands cost no more time
 
 
@@ -41,13 +33,18 @@ class Widening(NamedTuple):
     dtype: Element
     rounds: bool  # whether the values times all their scales are rounded to `dtype`
     keeps_a: bool = False
+    keeps_coarse_scale: bool = False  # of a microscaled b, which then stays exact
 
     @staticmethod
     def of(product: Product, capability: tuple[int, int]) -> "Widening":
         a, b = product.a, product.b
         if product.is_weight_only and SCALED_AFTERWARDS.takes(a.encoding):
             step = f"dequantise {b.name} to {product.dtype}"
-            return Widening(step, product.dtype, rounds=True, keeps_a=True)
+            # NVFP4's float32 goes into the weight only where that spares a pass over the sums.
+            is_exact = b.is_microscaled and (bool(a.scales) or product.d.dtype.size > 2)
+            return Widening(
+                step, product.dtype, rounds=True, keeps_a=True, keeps_coarse_scale=is_exact
+            )
         if _may_round(product, capability):
             return Widening(f"dequantise the operands to {BF16}", BF16, rounds=True)
         # float16 holds every 8-bit value, but a value times its scale needs float32.
@@ -60,16 +57,20 @@ class Widening(NamedTuple):
     def with_wide_a(self, builder: Builder, product: Product) -> Product:
         if self.keeps_a:
             return product
-        fit = Fitter(builder, product, _NEEDS)
+        fit = dequantising.fitter(builder, product)
         return product._replace(a=self._widened(builder, product.a, fit.a))
 
     def with_wide_b(self, builder: Builder, product: Product) -> Product:
-        fit = Fitter(builder, product, _NEEDS)
+        fit = dequantising.fitter(builder, product)
         return product._replace(b=self._widened(builder, product.b, fit.b))
 
     def _widened(self, builder: Builder, factor: Factor, fitted: Callable[[], View]) -> Factor:
+        if self.keeps_coarse_scale:
+            return dequantising.with_coarse_scales(builder, factor, fitted(), self.dtype)
         if self._dequantises(factor):
-            return _dequantised(builder, factor, fitted(), self.dtype)
+            return dequantising.dequantised(builder, factor, fitted(), self.dtype)
+        if factor.is_microscaled:
+            factor = dequantising.with_coarse_scales(builder, factor, fitted(), BF16)
         if self._applies_scales(factor):
             return _with_scales_applied(builder, factor, self.dtype)
         wide = builder.scratch(self.dtype, factor.shape)
@@ -85,7 +86,9 @@ class Widening(NamedTuple):
     def row_bytes(self, factor: Factor) -> int:
         """The scratch memory that one row of this operand takes."""
         size = self.dtype.size
-        if self._applies_scales(factor) and not self._dequantises(factor):
+        if factor.is_microscaled and not self._dequantises(factor):
+            size += BF16.size
+        elif self._applies_scales(factor) and not self._dequantises(factor):
             earlier_scales = len(factor.scales) - 1
             size += factor.stored.dtype.size + 2 * max(size, F32.size) * earlier_scales
         return size * round_up(max(factor.k, 1), dequantize.K_MULTIPLE)
@@ -139,16 +142,6 @@ def _may_round(product: Product, capability: tuple[int, int]) -> bool:
     is_large = product.batch * product.m * product.n * product.k >= _WORTH_ROUNDING
     is_taken = all(dequantize.ENCODINGS.takes(x.encoding) for x in (product.a, product.b))
     return gains and is_large and is_taken and product.d.dtype.size <= 2 and capability >= (8, 0)
-
-
-def _dequantised(builder: Builder, factor: Factor, fitted: View, dtype: Element) -> Factor:
-    """By the fast kernel. `fitted` has the factor's values, in a layout that it takes."""
-    scale = factor.scale if factor.stored.size else None  # the padding of nothing has no scale
-    source = Factor.of(factor.name, fitted, scale, factor.mode)
-    wide = dequantize.add_dequantize(builder, source, dtype)
-    _, rows, k = wide.shape
-    values = wide.broadcast((factor.shape[0], rows, k)).corner(factor.shape)
-    return Factor.of(factor.name, values)._replace(padded=Padded(rows, k))
 
 
 def _with_scales_applied(builder: Builder, factor: Factor, dtype: Element) -> Factor:

@@ -28,7 +28,14 @@ class CompressedFormat(NamedTuple):
         return (*batch, k, n) if self.transposed else self.shape
 
     def factor(
-        self, name: str, data: View, scale: View | None, mode: Scaling, *, k_last: bool
+        self,
+        name: str,
+        data: View,
+        scale: View | None,
+        mode: Scaling,
+        *,
+        k_last: bool,
+        whole: View | None = None,
     ) -> Factor:
         """The weight as an operand. Only the batch strides of its view mean anything."""
         is_compressed_along_last_axis = not self.transposed
@@ -40,4 +47,5 @@ class CompressedFormat(NamedTuple):
         batch_strides = [stride // self.dtype.size for stride in data.strides[:-1]]  # from bytes
         strides = (*batch_strides, 0, 0)
         values = data._replace(dtype=self.dtype, shape=self.seen_shape, strides=strides)
-        return factor(name, values, scale, mode, k_last=k_last)._replace(is_compressed=True)
+        operand = factor(name, values, scale, mode, k_last=k_last, whole=whole)
+        return operand._replace(is_compressed=True)

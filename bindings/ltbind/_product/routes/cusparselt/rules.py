@@ -77,14 +77,14 @@ REFUSED = (
         "Drop fast_accum",
     ),
     Rule(
-        lambda p, _: p.dtype is not p.b.dtype,
-        "cuSPARSELt does not mix FP8 kinds, and these are {p.dtype} and {p.b.dtype}",
-        "Quantise both to one kind",
-    ),
-    Rule(
         lambda p, _: p.has_blocks,
         "cuSPARSELt has no block scales {p.modes}",
         "Use tensor or vector scales",
+    ),
+    Rule(
+        lambda p, _: p.dtype is not p.b.dtype,
+        "cuSPARSELt does not mix FP8 kinds, and these are {p.dtype} and {p.b.dtype}",
+        "Quantise both to one kind",
     ),
     Rule(
         lambda p, _: not (ENCODINGS.takes(p.a.encoding) and ENCODINGS.takes(p.b.encoding)),
