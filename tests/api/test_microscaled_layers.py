@@ -321,6 +321,9 @@ REFUSALS = {
         compressed(), input_dtype="e2m1"
     )(X),
     "fast_accum": lambda: product_with(VALUES, BLOCKS.T, "1x16", fast_accum=True),
+    "fast_accum is not for MXFP8": lambda: ltbind.Linear(
+        X, weight_dtype="e4m3", weight_mode="1x32", fast_accum=True
+    )(X),
     "dequantise b": lambda: product_with(VALUES, BLOCKS.T, "1x16", strict=True),
     "b_sums is for an operand": lambda: product_with(
         VALUES, BLOCKS.T, "1x16", b_sums=np.zeros(8, BF16)

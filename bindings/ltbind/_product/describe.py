@@ -267,6 +267,8 @@ def _check_operands(options: ProductOptions, a: Factor, b: Factor) -> None:
         raise TypeError(f"{dtype} cannot be multiplied. Supported: {listed(OPERANDS)}.")
     if options.tf32 and dtype not in (F32, C64):
         raise ValueError(f"precision='tf32' is for float32 and complex64 operands, not {dtype}")
+    if options.fast_accum and (a.is_microscaled or b.is_microscaled):
+        raise ValueError("fast_accum is not for MXFP8, MXFP4 or NVFP4")
     if options.fast_accum and not (dtype in FP8 or dtype is b.dtype is F16):
         raise ValueError(
             f"fast_accum is for FP8 operands and for two of float16, not {dtype} by {b.dtype}"

@@ -34,8 +34,6 @@ class BlockScaled(Route[Product]):
         if product.options.batch_invariant:
             why = "cuBLASLt's kernels for these formats are not known to be batch-invariant"
             return Reason(why, "Drop batch_invariant")
-        if product.options.fast_accum:
-            return Reason("fast_accum is not for these formats", "Drop fast_accum")
         if not 0 < product.k <= _LONGEST_LINE:
             why = f"cuBLASLt gets these formats for k from 2 to 2^25, and k={product.k}"
             return Reason(why, "Use another k")

@@ -303,7 +303,7 @@ REFUSED = (
             and (p.dtype.size > 2 or on.capability != HOPPER)
         ),
         "batch_invariant=True is promised for int8 on any GPU, and for 16-bit and FP8 operands on "
-        "compute capability 9.0, but these are {p.dtype} on {gpu}",
+        "compute capability 9.0, but these are multiplied in {p.dtype} on {gpu}",
         "Use one of those",
     ),
     Rule(
