@@ -8,6 +8,8 @@ from itertools import cycle, product
 import numpy as np
 import pytest
 
+from ltbind._kernels.few_rows import launch as few_rows
+from ltbind._kernels.few_rows.tiling import tiling_for
 from ltbind._kernels.tiled import choice
 from ltbind._kernels.tiled.tiling import Operands
 from tests.support import microscaled_problems
@@ -70,7 +72,7 @@ def test_a_card_without_bfloat16_instructions(emulated, random, w):
 @on_each_way
 @pytest.mark.parametrize("w", ["nvfp4", "mxfp4", "mxfp8"])
 def test_sums_are_exact_at_each_k_and_each_alignment_of_the_scales(gpu, random, route, card, w):
-    """The scales' rows then start at each byte of a word, and have NaN before and after them."""
+    """The scales' rows then start at any byte, and have NaN before and after them."""
     with on_route(route, card):
         for k in (2, 16, 30, 32, 34, 96, 128, 130, 160, 272, 2880, 8224):
             Dense(SMALL[0], 40, k, w=w, is_exact=True).check(gpu, random, route)
@@ -82,6 +84,32 @@ def test_the_few_row_kernel_at_each_height_and_width(gpu, random, card, w):
     with on_route("few-row", card):
         for m, n in ((1, 9000), (2, 33), (7, 5000), (16, 9001), (70, 4300)):
             Dense(m, n, 1184, w=w, is_exact=True).check(gpu, random, "few-row")
+
+
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
+@pytest.mark.parametrize(("n", "tiles"), [(6002, 3), (8002, 4), (11002, 3), (14002, 4)])
+def test_few_row_jobs_with_more_columns_than_a_warp_has_lanes(
+    gpu, random, monkeypatch, n, tiles, activation
+):
+    chosen = []
+
+    def record(*arguments):
+        chosen.append(tiling_for(*arguments))
+        return chosen[-1]
+
+    monkeypatch.setattr(few_rows, "tiling_for", record)
+    problem = Dense(13, n, 416, whole="rows", activation=activation, terms=("bias", "residual"))
+    with on_route("few-row", HOPPER):
+        problem.check(gpu, random, "few-row")
+    assert {tiling.tiles for tiling in chosen} == {tiles}
+
+
+@pytest.mark.parametrize("w", ["nvfp4", "mxfp4"])
+def test_a_tiled_block_keeps_the_scales_of_its_jobs_apart(gpu, random, w):
+    """They travel four steps at a time, and the jobs here end after each of the four."""
+    with on_tiling(choice.HopperTiling(64, consumers=2), HOPPER):
+        for k in (96, 256, 352, 512, 544):
+            Dense(200, 13000, k, w=w, is_exact=True).check(gpu, random, "tiled")
 
 
 def tilings_with_formats(tilings, card):

@@ -2,9 +2,8 @@
 
 from ltbind._kernels.factor import Factor
 from ltbind._kernels.multiplication import Multiplication
-from ltbind._runtime.arrays.views import ceil_div
 
-_WORD_BYTES = 4
+_LARGEST_COPY = 16  # bytes
 _OFFSET_LIMIT = 1 << 31  # a kernel finds a row's microscales within its batch in 32 bits
 
 
@@ -39,10 +38,11 @@ def layout(factor: Factor) -> dict[str, int]:
 
 
 def staged_bytes(block_width: int, k: int) -> int:
-    """The size of `StagedMicroscales<k>`: the words that cover so many at any alignment."""
+    """The size of `StagedMicroscales<k>`: the units that cover so many at any alignment."""
     if not block_width:
         return 0
-    return _WORD_BYTES * (ceil_div(k // block_width, _WORD_BYTES) + 1)
+    blocks = k // block_width
+    return blocks + min(blocks, _LARGEST_COPY)
 
 
 def block_width(factor: Factor) -> int:

@@ -76,8 +76,9 @@ DEVICE void finish_job(const Parameters& p, const Job& job, const Totals& totals
     share_totals(totals, rows);
 
     // A warp stays whole, for its shuffles, as long as its first lane has an item.
+    constexpr int FINISHERS = THREADS / PLACES * PLACES;  // which each stay with one place
     ROLLED
-    for (int item = threadIdx.x; item - (int)threadIdx.x % WARP_SIZE < items; item += THREADS) {
+    for (int item = threadIdx.x; item - (int)threadIdx.x % WARP_SIZE < items; item += FINISHERS) {
         const int own_row = min(item / PLACES, rows - 1), place = threadIdx.x % PLACES;
         const int row = job.top + own_row, column = job.row_of_w(p, place);
         const auto with_term = [&](Term term, auto use) {
@@ -100,7 +101,7 @@ DEVICE void finish_job(const Parameters& p, const Job& job, const Totals& totals
         if (epilogue.activation != IDENTITY) {
             x[0] = activated(x[0], epilogue.activation) * (is_gated(epilogue) ? up : 1);
         }
-        if (item >= items || !has_column(p, job, place)) continue;
+        if (item >= items || threadIdx.x >= FINISHERS || !has_column(p, job, place)) continue;
 
         conclude(epilogue, x, with_term, [&](u32* amax) { raise_to(amax, magnitude(x[0])); });
         typedef FormatOf<TARGET_CODE> Target;
@@ -114,6 +115,9 @@ DEVICE void prefetch_first_job(const Parameters& p, int warp) {
     const int first = own_lane() * WARPS + warp;  // which spreads the places over the warps
     for (int place = first; place < PLACES && p.prefetch_bytes; place += THREADS) {
         prefetch(job.start_of_w(p, place), p.prefetch_bytes);
+        if constexpr (MICROSCALED) {
+            prefetch_microscales(job.microscales(p, place), p.prefetch_bytes * W_PACKING);
+        }
     }
 }
 

@@ -36,7 +36,9 @@ constexpr bool QUANTIZES = X_CODE != VALUE_CODE;
 constexpr bool BLOCKED = X_BLOCK_WIDTH != WHOLE_ROW || W_BLOCK_WIDTH != WHOLE_ROW;
 
 static_assert(TILES > 0 && ROWS > 0 && WARPS > 0 && STAGES > 0);
-static_assert(PLACES <= WARP_SIZE && ROWS <= WARP_SIZE, "a warp's lanes hold a job's scales");
+static_assert(PLACES <= THREADS, "a thread finishes one place");
+static_assert(ROWS <= WARP_SIZE && (PLACES <= WARP_SIZE || !BLOCKED),
+              "a warp's lanes hold a job's scales");
 static_assert(!MICROSCALED || (is_16_bit_value(VALUE_CODE) && !BLOCKED));
 static_assert(is_8_bit_value(VALUE_CODE) || is_16_bit_value(VALUE_CODE));
 static_assert(VALUE_CODE != I8 || W_CODE == I8, "int8 is multiplied as it is");

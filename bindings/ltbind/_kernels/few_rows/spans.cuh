@@ -36,13 +36,12 @@ struct Leads {
 
     DEVICE Leads(const Parameters& p, const Job& job) {
         if constexpr (!MICROSCALED) return;
-        static_assert(SpanMicroscales::BLOCKS % SpanMicroscales::WORD == 0, "spans lead alike");
         UNROLL
         for (int tile = 0; tile < TILES; ++tile) {
             UNROLL
             for (int half = 0; half < 2; ++half) {
                 const u8* row = job.microscales(p, place_of(tile, mma_group(), half));
-                of[tile][half] = SpanMicroscales::lead_of((u64)row, 0);
+                of[tile][half] = SpanMicroscales::lead_of((u64)row);
             }
         }
     }
@@ -62,7 +61,9 @@ DEVICE Span read_span(const Parameters& p, OwnStage& stage, int number, const Le
             UNROLL
             for (int half = 0; half < 2; ++half) {
                 const int place = place_of(tile, group, half);
-                ((uint4*)span.w[tile][half])[part / W_PACKING] = stage.w(place, piece / W_PACKING);
+                const uint4* of_first_tile = &stage.w(place_of(0, group, half), piece / W_PACKING);
+                ((uint4*)span.w[tile][half])[part / W_PACKING] =
+                    of_first_tile[tile * MMA_A_ROWS * W_PIECES];
                 if constexpr (MICROSCALED) {
                     const u32 block = piece / (MICRO_WIDTH / PART_VALUES);
                     span.microscales[tile][half][part] =

@@ -80,12 +80,13 @@ class Fetcher {
     static constexpr int W_ROWS_AT_ONCE = WARP_SIZE / W_PIECES;
     static constexpr int W_COPIES = PLACES / W_ROWS_AT_ONCE;
     static constexpr int X_COPIES = (ROWS * X_PIECES + WARP_SIZE - 1) / WARP_SIZE;
+    static constexpr int MICRO_COPIES = (PLACES + WARP_SIZE - 1) / WARP_SIZE;
 
     u32 job_number;
     int span;
     const u8 *w[W_COPIES], *x[X_COPIES];  // the rows from which this lane copies
     i64 first_scales[OPERANDS];           // of the rows that have this lane's number
-    const u8* microscales;                // likewise
+    const u8* microscales[MICRO_COPIES];  // likewise, and of each 32nd after it
 
 public:
     DEVICE void begin(const Parameters& p, u32 number) {
@@ -104,7 +105,10 @@ public:
         }
         first_scales[OF_W] = job.first_scale_of_w(p, lane);
         first_scales[OF_X] = job.first_scale_of_x(p, lane);
-        if constexpr (MICROSCALED) microscales = job.microscales(p, lane);
+        UNROLL
+        for (int i = 0; i < MICRO_COPIES && MICROSCALED; ++i) {
+            microscales[i] = job.microscales(p, WARP_SIZE * i + lane);
+        }
     }
 
     // Starts the copies of the next span. They are one group, which after the last span is empty.
@@ -126,22 +130,28 @@ public:
 private:
     template <class OwnStage>
     DEVICE void copy_span(const Parameters& p, OwnStage& stage) const {
+        // The order of the pieces repeats with each copy, which the compiler does not see.
         const u32 lane = own_lane();
+        uint4* first_of_w = &stage.w(lane / W_PIECES, lane % W_PIECES);
         UNROLL
         for (int i = 0; i < W_COPIES; ++i) {
-            const int place = W_ROWS_AT_ONCE * i + lane / W_PIECES, piece = lane % W_PIECES;
-            copy_piece(p, stage.w(place, piece), w[i], piece, /*element_bits=*/8 / W_PACKING);
+            copy_piece(p, first_of_w[WARP_SIZE * i], w[i], lane % W_PIECES, 8 / W_PACKING);
         }
         if constexpr (!QUANTIZES) {
+            uint4* first_of_x = &stage.x(lane / X_PIECES, lane % X_PIECES);
             UNROLL
             for (int i = 0; i < X_COPIES; ++i) {
-                const int row = (WARP_SIZE * i + lane) / X_PIECES, piece = lane % X_PIECES;
-                if (row < ROWS) copy_piece(p, stage.x(row, piece), x[i], piece, 8 * VALUE_BYTES);
+                if ((WARP_SIZE * i + lane) / X_PIECES >= ROWS) break;
+                copy_piece(p, first_of_x[WARP_SIZE * i], x[i], lane % X_PIECES, 8 * VALUE_BYTES);
             }
         }
         if constexpr (MICROSCALED) {
-            if (lane < PLACES)
-                stage.microscales[lane].start_copy(microscales, p.micro_layout.blocks, span);
+            UNROLL
+            for (int i = 0; i < MICRO_COPIES; ++i) {
+                const int place = WARP_SIZE * i + lane;
+                if (place >= PLACES) break;
+                stage.microscales[place].start_copy(microscales[i], p.micro_layout.blocks, span);
+            }
         }
         if constexpr (BLOCKED) {
             copy_scale(stage.scale(OF_W), first_scales[OF_W], p.scale_w, SCALE_W_CODE,
@@ -170,7 +180,7 @@ private:
         const int start = code == F32 ? 0 : (u64)from % WORD;
         to.start = start;
         if (code == F32 || from - start + WORD <= (const u8*)scales + layout.bytes) {
-            start_copy_of_word(&to.word, from - start, WORD);
+            start_partial_copy<WORD>(&to.word, from - start, WORD);
         } else {  // the word would reach past the array
             to.word = code == E8M0 ? *from : *(const u16*)from;
             to.start = 0;

@@ -15,7 +15,9 @@ FILE = "_kernels/few_rows/few_rows.cu"
 
 _TILE_COLUMNS, _TILE_ROWS = 16, 8  # of one product of the tensor cores
 _MOST_ROWS = 32
-_STAGES = 2  # of 8-bit weights; more only make the loads of x wait
+_MOST_TILES = 4
+_JOB_COST = 1.5  # of its x and its epilogue, in tiles of w
+_STAGES = 2  # more only make the loads of x wait
 _DRIVER_SHARED = 1 << 10  # bytes that the driver keeps in each block
 
 
@@ -44,35 +46,51 @@ class JobTiling(NamedTuple):
 
 def tiling_for(device: Device, product: Multiplication, batch: int, m: int) -> JobTiling:
     """The fastest that fits the shared memory, for so many batches of m rows."""
-    fastest = _fastest(device, product, batch, m)
-    most_stages = fastest.stages * product.b.packing  # so that as many bytes are on their way
-    shorter = [fastest._replace(stages=stages) for stages in range(most_stages, 0, -1)]
-    alone = fastest._replace(stages=1, resident=1)
-    for tiling in (*shorter, alone):
+    if m > _TILE_ROWS // 2:
+        rows = min(round_up(m, _TILE_ROWS), _MOST_ROWS)
+    else:
+        rows = 1 << (m - 1).bit_length()  # 1, 2 or 4
+    lines = batch * ceil_div(m, rows)  # of jobs
+
+    usual = _usual(device, product, lines, rows)
+    alone = usual._replace(stages=1, resident=1)
+    tilings = [usual, usual._replace(stages=1), alone]
+    is_weight_only = product.dtype.bits == 16 and not product.has_coarse_blocks
+    if is_weight_only and (product.b.is_microscaled or rows >= _TILE_ROWS):
+        tilings = _evenest_first(device, product, lines, rows) + tilings
+    for tiling in tilings:
         of_block = launch_shared_bytes(product, tiling) + size("STATIC_SHARED") + _DRIVER_SHARED
         if tiling.resident * of_block <= shared_limit(device):
             return tiling
     return alone._replace(warps=4)
 
 
-def _fastest(device: Device, product: Multiplication, batch: int, m: int) -> JobTiling:
+def _usual(device: Device, product: Multiplication, lines: int, rows: int) -> JobTiling:
     """As measured. Jobs of two tiles share their loads of x, but may leave the GPU partly idle."""
-    if m > _TILE_ROWS // 2:
-        rows = min(round_up(m, _TILE_ROWS), _MOST_ROWS)
-    else:
-        rows = 1 << (m - 1).bit_length()  # 1, 2 or 4
-    tiles = batch * ceil_div(m, rows) * ceil_div(product.n, _TILE_COLUMNS)
+    tiles = lines * ceil_div(product.n, _TILE_COLUMNS)
     each = ceil_div(tiles, device.sm_count)  # for each multiprocessor
 
     if each == 1:  # pairs would leave half of it idle
         return JobTiling(tiles=1, rows=rows, warps=8, stages=_STAGES, resident=1)
     if each == 3 and not (product.has_coarse_blocks and rows > _TILE_ROWS):  # and here a quarter
-        is_mxfp8 = product.b.is_microscaled and product.b.packing == 1  # it needs more registers
-        warps = 8 if rows <= _TILE_ROWS and not is_mxfp8 else 4
+        warps = 8 if rows <= _TILE_ROWS and not product.b.is_microscaled else 4
         return JobTiling(tiles=1, rows=rows, warps=warps, stages=_STAGES, resident=3)
     if each > 2 and rows in (8, 16):  # one block loads while the other is in its epilogue
         return JobTiling(tiles=2, rows=rows, warps=4, stages=_STAGES, resident=2)
     return JobTiling(tiles=2, rows=rows, warps=8, stages=_STAGES, resident=1)
+
+
+def _evenest_first(
+    device: Device, product: Multiplication, lines: int, rows: int
+) -> list[JobTiling]:
+    """Where widening takes the time, and not memory, the busiest multiprocessor sets the pace."""
+    costs = {}
+    for tiles in range(1, _MOST_TILES + 1):
+        jobs = ceil_div(lines * ceil_div(product.n, tiles * _TILE_COLUMNS), device.sm_count)
+        resident = 1 if jobs % 2 else 2
+        tiling = JobTiling(tiles, rows, warps=8 // resident, stages=_STAGES, resident=resident)
+        costs[tiling] = jobs * (tiles + _JOB_COST)
+    return sorted(costs, key=costs.__getitem__)
 
 
 def struct_bytes(product: Multiplication, tiling: JobTiling) -> int:

@@ -45,12 +45,24 @@ DEVICE void stream_piece_or_zero(u32 to, const void* from, bool valid) {
                  : "memory");
 }
 
-// Starts to copy the first `count` bytes of an aligned word, and zeroes the rest.
-DEVICE void start_copy_of_word(u32* to, const void* from, int count) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-                 :
-                 : "r"(shared_address(to)), "l"(from), "r"(count));
+// Starts to copy the first `count` of SIZE aligned bytes, and zeroes the rest. The remainder of
+// their line comes into the L2 cache.
+template <int SIZE>
+DEVICE void start_partial_copy(void* to, const void* from, int count) {
+    static_assert(SIZE == 4 || SIZE == 8 || SIZE == 16);
+    if constexpr (SIZE == 16) {  // the only size that can pass by the first cache
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                     :
+                     : "r"(shared_address(to)), "l"(from), "r"(count));
+    } else {
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;"
+                     :
+                     : "r"(shared_address(to)), "l"(from), "n"(SIZE), "r"(count));
+    }
 }
+
+// Asks for the bytes around one to be brought into the L2 cache.
+DEVICE void prefetch_byte(const void* at) { asm volatile("prefetch.global.L2 [%0];" : : "l"(at)); }
 
 // Makes one group of the copies that this thread has started since the last.
 DEVICE void commit_copies() {

@@ -31,34 +31,40 @@ DEVICE const u8* microscales_of(const u8* all, const MicroLayout& layout, u32 ba
     return all + batch * layout.batch_stride + row * layout.row_stride;
 }
 
-// In shared memory, the microscales that one row has for a step of VALUES along k. A copy moves an
-// aligned word, so some other bytes may lead them.
+// Asks for those of a row's first `values` to be brought into the L2 cache.
+DEVICE void prefetch_microscales(const u8* row, int values) {
+    constexpr int UNIT = 16;
+    const int bytes = values / MICRO_WIDTH / UNIT * UNIT;
+    if (bytes) prefetch(row - (u64)row % UNIT, bytes);
+}
+
+// In shared memory, the microscales that one row has for a stretch of VALUES along k. A copy moves
+// an aligned unit, so some other bytes may lead them. Each row costs the first cache a turn for
+// each copy, whatever its size, so units are as large as they can be.
 template <int VALUES>
 struct StagedMicroscales {
-    static constexpr int WORD = sizeof(u32), BLOCKS = VALUES / MICRO_WIDTH;
-    static constexpr int WORDS = (BLOCKS + WORD - 1) / WORD + 1;
+    static constexpr int BLOCKS = VALUES / MICRO_WIDTH;
+    static constexpr int UNIT = BLOCKS < 16 ? BLOCKS : 16;
 
-    u32 words[WORDS];
+    alignas(UNIT) u8 bytes[BLOCKS + UNIT];
 
-    // Of the row's address, only the lowest two bits count.
-    static DEVICE u32 lead_of(u32 row_address, int step) {
-        return (row_address + step * BLOCKS) % WORD;
-    }
+    // It is the same for all stretches. Of the row's address, only the lowest bits count.
+    static DEVICE u32 lead_of(u32 row_address) { return row_address % UNIT; }
 
     // Scales past the row's end become 0, so that none turns the padding into NaN.
-    DEVICE void start_copy(const u8* row, int blocks, int step) {
-        const int lead = lead_of((u64)row, step);
-        const u8* from = row + step * BLOCKS - lead;
-        const int bytes_left = lead + blocks - step * BLOCKS;
+    DEVICE void start_copy(const u8* row, int blocks, int stretch) {
+        const int lead = lead_of((u64)row);
+        const u8* from = row + stretch * BLOCKS - lead;
+        const int bytes_left = lead + blocks - stretch * BLOCKS;
         UNROLL
-        for (int i = 0; i < WORDS; ++i) {
-            if (i * WORD >= lead + BLOCKS) break;
-            const int count = max(min(bytes_left - i * WORD, WORD), 0);
-            start_copy_of_word(&words[i], from + (count ? i * WORD : 0), count);
+        for (int at = 0; at < BLOCKS + UNIT; at += UNIT) {
+            if (at == BLOCKS && lead == 0) break;
+            const int count = max(min(bytes_left - at, UNIT), 0);
+            start_partial_copy<UNIT>(bytes + at, from + (count ? at : 0), count);
         }
     }
 
-    DEVICE u32 byte(u32 lead, int block) const { return ((const u8*)words)[lead + block]; }
+    DEVICE u32 byte(u32 lead, int block) const { return bytes[lead + block]; }
 };
 
 // One block's scale, ready for values that become WIDE_CODE.
@@ -77,7 +83,10 @@ public:
             const float2 scales = from_halves(widened<E4M3>(first | second << 8).low);
             return pair_of<CODE>(fabsf(scales.x) * FACTOR, fabsf(scales.y) * FACTOR);
         } else {
-            return pair_of<CODE>(Float8E8M0::read(first), Float8E8M0::read(second));
+            // Each is bfloat16's exponent. But 0 stands for 2^-127, and 255 for NaN, not infinity.
+            constexpr u32 LEAST = 0x00400040;
+            const u32 powers = larger_bfloat16_pair(first << 7 | second << 23, LEAST);
+            return fused(powers, 0, powers);
         }
     }
 
@@ -95,7 +104,8 @@ public:
     DEVICE u32 applied_to_byte(u32 word, int i) const {
         u32 pair = too_small_pair(word, i);
         if constexpr (MICRO_CODE == E8M0) {  // whose largest scales cannot make up for it too
-            pair = product_of_pairs<CODE>(pair, pair_of<CODE>(E2M1_SHORTFALL, E2M1_SHORTFALL));
+            constexpr u32 SHORTFALLS = 0x7e807e80;  // E2M1_SHORTFALL, twice
+            pair = product_of_pairs<BF16>(pair, SHORTFALLS);
         }
         return applied(pair);
     }
@@ -106,17 +116,9 @@ private:
     // The bits go to the bottom of the exponent, where the subnormal 0.5 stays right. That gives
     // the values divided by E2M1_SHORTFALL.
     static DEVICE u32 too_small_pair(u32 word, int i) {
-        constexpr u32 NIBBLES = 0x0f0f0f0f;
-        // Byte i of each operand, and after each its sign bit eight times, which is a zero.
-        const u32 selector = 0xc480 + 0x1111 * i;
-        const u32 codes = permuted(word & NIBBLES, word >> 4 & NIBBLES, selector);
-        constexpr int TO_SIGN = 12;
-        if constexpr (CODE == BF16) {  // the two shifted copies do not meet, so they can be added
-            constexpr int TO_EXPONENT = 6;
-            return codes * (1 << TO_SIGN | 1 << TO_EXPONENT) & 0x81c081c0;
-        } else {
-            constexpr int TO_EXPONENT = 9;
-            return (codes << TO_SIGN | codes << TO_EXPONENT) & 0x8e008e00;
-        }
+        // Each half gets a byte that starts with its value, and above it that value's sign bit
+        // eight times.
+        const u32 halves = permuted(word << 4, word, 0xc480 + 0x1111 * i);
+        return CODE == BF16 ? halves << 2 & 0x81c081c0 : halves << 5 & 0x8e008e00;
     }
 };

@@ -27,6 +27,12 @@ DEVICE u32 fused(u32 a, u32 b, u32 c) {
     return result;
 }
 
+DEVICE u32 larger_bfloat16_pair(u32 a, u32 b) {
+    u32 result;
+    asm("max.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
 // Subnormal values count.
 template <int CODE>
 DEVICE u32 product_of_pairs(u32 a, u32 b) {

@@ -12,6 +12,14 @@ from ltbind._kernels.tiled.tiling import HopperTiling, Operands, PortableTiling,
 from ltbind._runtime.arrays.views import ceil_div
 from ltbind._runtime.device.context import Device
 
+# These gain only where widening takes the time: in weight-only products without block scales.
+_DENSE_FOR_WIDENING = (
+    HopperTiling(32, consumers=1, resident=3, split=2),
+    HopperTiling(64, consumers=1, resident=3, split=2),
+    HopperTiling(64, consumers=3),
+    HopperTiling(128, consumers=3, split=2),
+)
+_GROUPED_FOR_WIDENING = (HopperTiling(16, consumers=4), HopperTiling(32, consumers=4))
 # Between them, these come within 2% of the best of 45, on average over the shapes that were timed.
 HOPPER_TILINGS = (
     HopperTiling(32, consumers=1, resident=2),
@@ -36,6 +44,7 @@ HOPPER_TILINGS = (
     HopperTiling(192, consumers=2, split=2),
     HopperTiling(256, consumers=2, step=64),
     HopperTiling(256, consumers=2, step=64, split=2),
+    *_DENSE_FOR_WIDENING,
 )
 GROUPED_HOPPER_TILINGS = (
     HopperTiling(16, consumers=1, resident=3),
@@ -48,6 +57,7 @@ GROUPED_HOPPER_TILINGS = (
     HopperTiling(160, consumers=2),
     HopperTiling(160, consumers=3, step=64),
     HopperTiling(192, consumers=2),
+    *_GROUPED_FOR_WIDENING,
 )
 # From the largest.
 PORTABLE_TILINGS = (
@@ -74,6 +84,10 @@ class _Sizes(NamedTuple):
     @property
     def is_weight_only(self) -> bool:
         return self.operands.x_bytes > 1
+
+    @property
+    def only_widens(self) -> bool:
+        return self.is_weight_only and not self.adds_steps
 
     @property
     def weights(self) -> float:
@@ -128,8 +142,7 @@ def _hopper_tiling(sizes: _Sizes, sm_count: int) -> HopperTiling:
 
 def _suitable_hopper_tilings(sizes: _Sizes, sm_count: int) -> list[HopperTiling]:
     listed = GROUPED_HOPPER_TILINGS if sizes.groups else HOPPER_TILINGS
-    takes_short_steps = sizes.is_weight_only and not sizes.operands.has_blocks
-    tilings = [x if takes_short_steps else x._replace(step=128) for x in listed]
+    tilings = [x if sizes.only_widens else x._replace(step=128) for x in listed]
     return [tiling for tiling in tilings if _suits(tiling, sizes, sm_count)]
 
 
@@ -139,19 +152,27 @@ def _suits(tiling: HopperTiling, sizes: _Sizes, sm_count: int) -> bool:
     other_registers = 64 if sizes.is_weight_only else 32
     if tiles_of_sums * tiling.rows // 2 + other_registers > tiling.registers:
         return False
+    if tiling in (*_DENSE_FOR_WIDENING, *_GROUPED_FOR_WIDENING) and not sizes.only_widens:
+        return False
     if tiling.split == 1:
-        # One warpgroup that widens all of k for so few rows is slower than the model says.
-        return not (sizes.is_weight_only and tiling.rows == 32 and tiling.consumers == 1)
+        # One warpgroup that widens and scales all of k for so few rows is slower than modelled.
+        does_both = sizes.is_weight_only and sizes.adds_steps
+        return not (does_both and tiling.rows == 32 and tiling.consumers == 1)
     blocks = sizes.row_tiles(tiling.rows) * ceil_div(sizes.n, tiling.places) * tiling.split
-    return tiling.split <= ceil_div(sizes.k, tiling.step) and blocks <= sm_count * tiling.resident
+    all_run_at_once = blocks <= _usable(sm_count, tiling) * tiling.resident
+    return tiling.split <= ceil_div(sizes.k, tiling.step) and all_run_at_once
+
+
+def _usable(sm_count: int, tiling: HopperTiling) -> int:
+    """A cluster's blocks must be neighbours, which leaves some multiprocessors out."""
+    return sm_count * 10 // 11 if tiling.split > 2 else sm_count
 
 
 def _microseconds(tiling: HopperTiling, sizes: _Sizes, sm_count: int) -> float:
-    """A model fitted to 2,500 timings on an H200. Only the order that it gives tilings matters."""
+    """A model fitted to timings on an H200. Only the order that it gives tilings matters."""
     rows, places, x_bytes = tiling.rows, tiling.places, sizes.operands.x_bytes
     row_tiles = sizes.row_tiles(rows)
-    if tiling.split > 2:  # a cluster's blocks must be neighbours, which leaves some out
-        sm_count = sm_count * 10 // 11
+    sm_count = _usable(sm_count, tiling)
     jobs = ceil(row_tiles * ceil_div(sizes.n, places) * tiling.split / sm_count)  # of the busiest
     at_once = min(jobs, tiling.resident)
 
@@ -162,6 +183,9 @@ def _microseconds(tiling: HopperTiling, sizes: _Sizes, sm_count: int) -> float:
     latency = 0.143 if sizes.is_weight_only else 0.075
     if sizes.is_weight_only:
         arithmetic += 0.24 * places / 128
+    if sizes.only_widens:
+        arithmetic += 0.08
+        latency = 0.26
     if sizes.adds_steps:
         latency += (0.399 if sizes.operands.has_blocks else 0.231) * rows / 128
     step = _overlapped(arithmetic, loads, tiling.tiles * latency / at_once)

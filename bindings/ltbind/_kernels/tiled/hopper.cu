@@ -9,7 +9,8 @@
 #include "_kernels/tiled/schedule.cuh"
 
 constexpr int CONSUMERS = PLACES / PANEL;  // warpgroups
-constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP_THREADS;
+constexpr int CONSUMER_THREADS = CONSUMERS * WARPGROUP_THREADS;
+constexpr int THREADS = CONSUMER_THREADS + WARPGROUP_THREADS;
 constexpr int SUMS = ROWS / 2;  // of a lane, in one tile
 
 // A stage has x as boxes whose rows have 128 bytes, which is what the widest swizzle spans.
@@ -20,7 +21,7 @@ constexpr int X_BOXES = STEP * X_BYTES / X_ROW_BYTES;
 constexpr bool ADDS_STEPS = BLOCKED || !(WEIGHT_ONLY || X_CODE == I8);
 
 // The copy engine cannot gather rows, would load those of the next group too, and takes no scales.
-constexpr bool THREADS_COPY = GROUPED || SCALE_X_CODE != NONE || MICROSCALED;
+constexpr bool THREADS_COPY = GROUPED || SCALE_X_CODE != NONE;
 
 // Where registers are short, the feeding warpgroup gives most of its own to the others.
 constexpr int EVEN_REGISTERS = (1 << 16) / (RESIDENT * THREADS) / 8 * 8;
@@ -52,9 +53,6 @@ struct Shared {
     u64 barriers[STAGES][2];
 };
 extern __shared__ Shared shared[];
-static_assert(sizeof(Shared) + MICRO_BYTES == SHARED_BYTES);
-
-DEVICE MicroStage& micro_stage(u32 stage) { return ((MicroStage*)(shared + 1))[stage]; }
 
 typedef Ring<STAGES> StageRing;
 
@@ -68,6 +66,10 @@ struct Steps {
     DEVICE Steps(const Job& job)
         : first(job.steps * own_part() / SPLIT), end(job.steps * (own_part() + 1) / SPLIT) {}
 };
+
+#include "_kernels/tiled/hopper_microscales.cuh"
+
+static_assert(sizeof(Shared) + (MICROSCALED ? sizeof(MicroShared) : 0) == SHARED_BYTES);
 
 #include "_kernels/tiled/hopper_feeding.cuh"
 #include "_kernels/tiled/hopper_products.cuh"
@@ -109,7 +111,7 @@ DEVICE void finish_split_panel(const Parameters& p, const Job& job, const Totals
                                int panel) {
     constexpr int ALL_CONSUMERS = 1 + CONSUMERS;  // the barrier
     StagedRow* rows = shared->parts[panel];
-    sync_threads(ALL_CONSUMERS, CONSUMERS * WARPGROUP_THREADS);
+    sync_threads(ALL_CONSUMERS, CONSUMER_THREADS);
     stage_sums(rows, totals, 0, SUMS, place_in_panel(), PRODUCT_ROWS);
     cluster_arrive();
     cluster_wait();
@@ -125,11 +127,12 @@ DEVICE void finish_split_panel(const Parameters& p, const Job& job, const Totals
 
 DEVICE void consume(const Parameters& p, int panel) {
     StageRing ring = start_of_ring();
+    MicroRing micro_ring = start_of_micro_ring();
     Schedule<SPLIT> schedule(p);
     Job job;
     while (schedule.next(p, job)) {
         Totals totals;
-        multiply_panel(p, job, ring, panel, totals);
+        multiply_panel(p, job, ring, micro_ring, panel, totals);
         if constexpr (SPLIT > 1) {
             finish_split_panel(p, job, totals, panel);
         } else {
@@ -150,8 +153,10 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, RESIDENT)
     const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP_THREADS, 0);
     if (threadIdx.x < STAGES) {
         constexpr int FEEDERS = 1 + (THREADS_COPY ? WARPGROUP_THREADS : 0);
-        constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP_THREADS / WARP_SIZE;
-        start_of_ring().init_stage(threadIdx.x, FEEDERS, CONSUMER_WARPS);
+        start_of_ring().init_stage(threadIdx.x, FEEDERS, CONSUMER_THREADS);
+    }
+    if (MICROSCALED && threadIdx.x < MICRO_STAGES) {
+        start_of_micro_ring().init_stage(threadIdx.x, WARPGROUP_THREADS, CONSUMER_THREADS);
     }
     if (own_warp() == THREADS / WARP_SIZE - 1) prefetch_first_job(p);
     __syncthreads();

@@ -16,6 +16,9 @@ DEVICE void prefetch_first_job(const Parameters& p) {
         Job job;
         if (!Schedule<SPLIT>(p).next(p, job)) return;
         const Steps steps(job);
+        for (int place = own_lane(); MICROSCALED && place < PLACES; place += WARP_SIZE) {
+            prefetch_byte(job.microscales(p, place) + steps.first * STEP_BLOCKS);
+        }
         const int step = steps.first + own_lane();
         if (own_lane() >= PREFETCHED_STEPS || step >= steps.end) return;
         UNROLL
@@ -89,22 +92,14 @@ public:
     }
 };
 
-// A thread's share: those of one place in every 128. It has no registers to keep their addresses.
-DEVICE void copy_microscales(const Parameters& p, const Job& job, int step, MicroStage& stage) {
-    UNROLL
-    for (int first = 0; first < PLACES; first += WARPGROUP_THREADS) {
-        const int place = first + threadIdx.x % WARPGROUP_THREADS;
-        if (place >= PLACES) break;
-        stage[place].start_copy(job.microscales(p, place), p.micro_layout.blocks, step);
-    }
-}
-
 DEVICE void feed(const Parameters& p) {
     constexpr int SCALED_ROWS = (ROWS + WARPGROUP_THREADS - 1) / WARPGROUP_THREADS;  // of a thread
     const int thread = threadIdx.x % WARPGROUP_THREADS;
     const bool is_first_warp = __shfl_sync(ALL_LANES, thread, 0) == 0;
-    if (!THREADS_COPY && !is_first_warp) return;
+    const bool fills_stages = THREADS_COPY || is_first_warp;
+    if (!fills_stages && !MICROSCALED) return;
     StageRing ring = start_of_ring();
+    MicroRing micro_ring = start_of_micro_ring();
     Schedule<SPLIT> schedule(p);
     Job job;
     while (schedule.next(p, job)) {
@@ -117,10 +112,11 @@ DEVICE void feed(const Parameters& p) {
         }
         ROLLED
         for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
+            if (starts_leg(steps, step)) feed_leg(p, job, step, micro_ring);
+            if (!fills_stages) continue;
             ring.wait_until_emptied();
             if (is_first_warp && elected()) load_boxes(p, job, step, ring);
             if constexpr (GROUPED) row_copies.start(p, step, shared->stages[ring.stage]);
-            if constexpr (MICROSCALED) copy_microscales(p, job, step, micro_stage(ring.stage));
             // Scales that hold for all of k come with the last step.
             if (SCALE_X_CODE != NONE && (BLOCKED || step + 1 == steps.end)) {
                 UNROLL
@@ -134,7 +130,7 @@ DEVICE void feed(const Parameters& p) {
             if constexpr (THREADS_COPY) barrier_arrive_after_copies(ring.filled());
         }
     }
-    if constexpr (THREADS_COPY) {
+    if constexpr (THREADS_COPY || MICROSCALED) {
         commit_copies();
         wait_for_copies<0>();
     }

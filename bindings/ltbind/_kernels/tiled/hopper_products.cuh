@@ -75,11 +75,9 @@ DEVICE void start_8_bit_tile(Value (&sums)[SUMS], u32 stage, int place) {
 class HalfRow {
     MmaRow stored[PRODUCTS_OF_HALF];
 
-    // Of four words with eight values each, the lane's byte of each.
-    static DEVICE u32 own_bytes(MmaRow first, MmaRow second) {
-        const u32 of_both_words = 0x40 + 0x11 * mma_member();
-        return __byte_perm(permuted(first.first, first.second, of_both_words),
-                           permuted(second.first, second.second, of_both_words), 0x5410);
+    // Of two words with eight values each, the lane's byte of each, as the lowest two.
+    static DEVICE u32 own_bytes(MmaRow words) {
+        return permuted(words.first, words.second, 0x40 + 0x11 * mma_member());
     }
 
 public:
@@ -100,44 +98,18 @@ public:
     // For the product i of this half.
     DEVICE MmaRow widened(int i, RowWidener& widener, const Microscale<WIDE_CODE>& scale) const {
         if constexpr (PACKED) {
-            const u32 word = own_bytes(stored[i - i % 2], stored[i - i % 2 + 1]);
-            const int first = i % 2 * 2;
-            return {widener.pair(word, first, scale), widener.pair(word, first + 1, scale)};
+            const u32 word = own_bytes(stored[i]);
+            return {widener.pair(word, 0, scale), widener.pair(word, 1, scale)};
         }
         return {widener.pair(stored[i].first, 0, scale), widener.pair(stored[i].second, 0, scale)};
     }
 };
 
-// A step's microscales for a lane's two places of a tile. The four lanes that have these places
-// each convert a quarter, which spares the step a tenth of its instructions.
-class TileMicroscales {
-    static constexpr int COUNT = (StepMicroscales::BLOCKS + MMA_MEMBERS - 1) / MMA_MEMBERS;
-
-    u32 own[COUNT];
-
-public:
-    DEVICE TileMicroscales(const PlaceScales& scales, const StepMicroscales* staged, int tile,
-                           int step) {
-        UNROLL
-        for (int i = 0; i < COUNT; ++i) {
-            own[i] =
-                scales.microscales<WIDE_CODE>(staged, tile, step, i * MMA_MEMBERS + mma_member());
-        }
-    }
-
-    // Those of the block with this value of k. The whole warp must call it.
-    DEVICE u32 at(int k) const {
-        if constexpr (!MICROSCALED) return 0;
-        const int block = k / MICRO_WIDTH;
-        return __shfl_sync(ALL_LANES, own[block / MMA_MEMBERS], block % MMA_MEMBERS, MMA_MEMBERS);
-    }
-};
-
 // `start_8_bit_tile`, for a 16-bit x. One half of the step is widened while the half before is
-// multiplied.
-template <class Value>
+// multiplied. `microscales_at` gives those of a value of the step's k.
+template <class Value, class MicroscalesAt>
 DEVICE void start_widened_tile(Value (&sums)[SUMS], u32 stage, int place, RowWidener (&wideners)[2],
-                               const TileMicroscales& microscales) {
+                               MicroscalesAt microscales_at) {
     constexpr int SWIZZLED_LINE = 128;  // the rows that share so many bytes are swizzled alike
     const u32 swizzle = mma_group() / (SWIZZLED_LINE / W_ROW_BYTES);
     const u32 in_stage = (place + place_in_panel() + mma_group()) * W_ROW_BYTES;
@@ -154,7 +126,7 @@ DEVICE void start_widened_tile(Value (&sums)[SUMS], u32 stage, int place, RowWid
         UNROLL
         for (int i = 0; i < PRODUCTS_OF_HALF; ++i) {
             const int k = i * WIDE_PRODUCT_K;
-            scales[i] = k % MICRO_WIDTH == 0 ? microscales.at(first_k + k) : scales[i - 1];
+            scales[i] = k % MICRO_WIDTH == 0 ? microscales_at(first_k + k) : scales[i - 1];
         }
         MmaRow w[PRODUCTS_OF_HALF][2];
         UNROLL
@@ -182,19 +154,15 @@ DEVICE void start_widened_tile(Value (&sums)[SUMS], u32 stage, int place, RowWid
     }
 }
 
-// One lane tells the feeders that its warp has read all of a stage.
-DEVICE void release(u32 emptied) {
-    __syncwarp();
-    if (elected()) barrier_arrive(emptied);
-}
-
 // A warpgroup's work on one job.
 class Panel {
     const Parameters& p;
     StageRing& ring;
+    MicroRing& micro_ring;
     const int first_place;
     const Steps steps;
     PlaceScales place_scales;
+    HeldLeg<WIDE_CODE> leg;
     RowWidener wideners[TILES][2];
 
     DEVICE const float* row_scales(u32 stage) const { return shared->row_scales[stage]; }
@@ -204,10 +172,8 @@ class Panel {
         const u32 stage = shared_address(shared->stages) + ring.stage * sizeof(Stage);
         const int place = first_place + tile * PRODUCT_ROWS;
         if constexpr (WEIGHT_ONLY) {
-            const int own_place = place + place_in_panel() + mma_group();
-            const TileMicroscales microscales(place_scales, micro_stage(ring.stage) + own_place,
-                                              tile, step);
-            start_widened_tile(sums, stage, place, wideners[tile], microscales);
+            const auto microscales_at = [&](int k) { return leg.at(tile, step, k); };
+            start_widened_tile(sums, stage, place, wideners[tile], microscales_at);
         } else {
             start_8_bit_tile(sums, stage, place);
         }
@@ -242,9 +208,11 @@ class Panel {
     }
 
 public:
-    DEVICE Panel(const Parameters& p, const Job& job, StageRing& ring, int panel)
+    DEVICE Panel(const Parameters& p, const Job& job, StageRing& ring, MicroRing& micro_ring,
+                 int panel)
         : p(p),
           ring(ring),
+          micro_ring(micro_ring),
           first_place(panel * PANEL),
           steps(job),
           place_scales(p, job, first_place + place_in_panel(), PRODUCT_ROWS) {}
@@ -272,7 +240,7 @@ public:
                 }
             }
             if (!BLOCKED && step + 1 == steps.end) apply_scales(totals, totals, ring.stage);
-            release(ring.emptied());
+            barrier_arrive(ring.emptied());
         }
     }
 
@@ -286,13 +254,16 @@ public:
             pin(sums[tile]);
         ROLLED
         for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
+            if (starts_leg(steps, step)) {
+                leg.take(micro_ring, place_scales, first_place + place_in_panel() + mma_group());
+            }
             ring.wait_until_filled();
             UNROLL
             for (int tile = 0; tile < TILES; ++tile) {
                 start_tile(sums[tile], tile, step);
                 if (tile > 0) continue;
                 wait_for_products<1>();
-                if (step > steps.first) release(previous.emptied());
+                if (step > steps.first) barrier_arrive(previous.emptied());
             }
             previous = ring;
         }
@@ -301,15 +272,15 @@ public:
         for (int tile = 0; tile < TILES; ++tile)
             pin(sums[tile]);
         apply_scales(totals, sums, previous.stage);
-        release(previous.emptied());
+        barrier_arrive(previous.emptied());
     }
 
     DEVICE void restore_nans(Totals& totals) const { ::restore_nans(totals, wideners); }
 };
 
 // Gives the scaled sums of this block's part of k.
-DEVICE void multiply_panel(const Parameters& p, const Job& job, StageRing& ring, int number,
-                           Totals& totals) {
+DEVICE void multiply_panel(const Parameters& p, const Job& job, StageRing& ring,
+                           MicroRing& micro_ring, int number, Totals& totals) {
     UNROLL
     for (int tile = 0; tile < TILES; ++tile) {
         UNROLL
@@ -317,7 +288,7 @@ DEVICE void multiply_panel(const Parameters& p, const Job& job, StageRing& ring,
             totals[tile][i] = 0;
     }
     if (GROUPED && job.steps == 0) return;
-    Panel panel(p, job, ring, number);
+    Panel panel(p, job, ring, micro_ring, number);
     if constexpr (ADDS_STEPS) {
         panel.add_steps(totals);
     } else {

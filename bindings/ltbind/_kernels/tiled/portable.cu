@@ -54,7 +54,10 @@ union Shared {
     StagedRow parts[SPLIT][ROWS];  // once the stages have been read
 };
 extern __shared__ Shared shared[];
-static_assert(sizeof(Shared) + MICRO_BYTES == SHARED_BYTES);
+
+// The microscales of all stages, if there are any, follow it.
+typedef StagedMicroscales<STEP> MicroStage[PLACES];
+static_assert(sizeof(Shared) + (MICROSCALED ? STAGES * sizeof(MicroStage) : 0) == SHARED_BYTES);
 
 DEVICE MicroStage& micro_stage(int step) { return ((MicroStage*)(shared + 1))[step % STAGES]; }
 
@@ -228,8 +231,8 @@ DEVICE void add_span(Sum (&sums)[TILES][SUMS], int step, int first_k,
     UNROLL
     for (int tile = 0; tile < TILES; ++tile) {
         const int place = first_own_place() + tile * MMA_A_ROWS + mma_group();
-        const u32 microscales = place_scales.microscales<WIDE_CODE>(micro_stage(step) + place, tile,
-                                                                    step, k / MICRO_WIDTH);
+        const u32 microscales =
+            place_scales.microscales<WIDE_CODE>(micro_stage(step) + place, tile, k / MICRO_WIDTH);
         UNROLL
         for (int half = 0; half < 2; ++half) {
             const u8* piece = stage.w.piece(place + 8 * half, k / W_PACKING);

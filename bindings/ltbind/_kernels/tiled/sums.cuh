@@ -101,7 +101,7 @@ class PlaceScales {
     const Format::Stored* of_batch;
     int offsets[TILES][DISTINCT];
     Format::Stored loaded[TILES][DISTINCT];
-    u32 micro_addresses[TILES][DISTINCT];
+    u32 micro_addresses[TILES][DISTINCT];  // their lowest bits
 
 public:
     // The lane's tiles start at the place `first`, and are `pitch` apart.
@@ -136,15 +136,14 @@ public:
                MICRO_GAIN;
     }
 
-    // The microscales of a tile's two places, converted, for one of the step's blocks. `staged` has
+    // The microscales of a tile's two places, converted, for one of the staged blocks. `staged` has
     // those of the first place.
-    template <int WIDE_CODE>
-    DEVICE u32 microscales(const StepMicroscales* staged, int tile, int step, int block) const {
+    template <int WIDE_CODE, class Staged>
+    DEVICE u32 microscales(const Staged* staged, int tile, int block) const {
         static_assert(!MICROSCALED || DISTINCT == 2);
         if constexpr (!MICROSCALED) return 0;
         const auto byte = [&](int half) {
-            const u32 lead = StepMicroscales::lead_of(micro_addresses[tile][half], step);
-            return staged[8 * half].byte(lead, block);
+            return staged[8 * half].byte(Staged::lead_of(micro_addresses[tile][half]), block);
         };
         return Microscale<WIDE_CODE>::converted(byte(0), byte(DISTINCT - 1));
     }

@@ -76,11 +76,6 @@ EXPORTED struct Parameters {
     MicroLayout micro_layout;
 };
 
-// The microscales of all stages. If there are any, they follow a form's own shared memory.
-typedef StagedMicroscales<STEP> StepMicroscales;
-typedef StepMicroscales MicroStage[PLACES];
-constexpr int MICRO_BYTES = MICROSCALED ? STAGES * sizeof(MicroStage) : 0;
-
 DEVICE int target_columns(const Parameters& p) { return GATED ? p.n / 2 : p.n; }
 
 // One tile of the target.

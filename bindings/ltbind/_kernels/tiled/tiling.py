@@ -13,6 +13,7 @@ _WARP_PLACES, _WARPGROUP_PLACES = 16, 64  # of one product
 _BARRIER_PAIR_BYTES = 16
 _DRIVER_BYTES = 1 << 10  # of shared memory, for each block
 _MOST_STAGES = 8
+_LEG_STEPS, _MICRO_STAGES = 4, 2  # of hopper_microscales.cuh
 _FEEDER_REGISTERS, _MOST_REGISTERS = 40, 255
 
 
@@ -39,8 +40,8 @@ class Operands(NamedTuple):
         """Of the values."""
         return tiling.step * (tiling.places // self.w_packing + tiling.rows * self.x_bytes)
 
-    def microscale_bytes(self, tiling: "Tiling", stages: int) -> int:
-        return stages * tiling.places * microscales.staged_bytes(self.micro_width, tiling.step)
+    def microscale_bytes(self, places: int, k: int) -> int:
+        return places * microscales.staged_bytes(self.micro_width, k)
 
     def row_scale_bytes(self, rows: int) -> int:
         return 4 * (rows if self.has_x_scales else 2)
@@ -84,7 +85,9 @@ class HopperTiling(NamedTuple):
             staged_rows = 32 if self.tiles == 1 and self.rows > 16 else 16
             size = ring + staged_rows * staged_row
         size += stages * (operands.row_scale_bytes(self.rows) + _BARRIER_PAIR_BYTES)
-        return round_up(size, 1024) + operands.microscale_bytes(self, stages)
+        leg = operands.microscale_bytes(self.places, _LEG_STEPS * self.step)
+        micro_ring = _MICRO_STAGES * (leg + _BARRIER_PAIR_BYTES) if leg else 0
+        return round_up(size, 1024) + micro_ring
 
 
 class PortableTiling(NamedTuple):
@@ -113,7 +116,8 @@ class PortableTiling(NamedTuple):
         stage = operands.stage_bytes(self)
         stage = round_up(stage + scale_blocks * operands.row_scale_bytes(self.rows), 128)
         parts = self.split * self.rows * _staged_row_bytes(self.panel)
-        return round_up(max(stages * stage, parts), 128) + operands.microscale_bytes(self, stages)
+        micro_stages = stages * operands.microscale_bytes(self.places, self.step)
+        return round_up(max(stages * stage, parts), 128) + micro_stages
 
 
 Tiling = HopperTiling | PortableTiling

@@ -67,7 +67,9 @@ class _FewRowsLaunch:
         macros.expect("GROUPED", int(p.tiles_used != 0))
         sizes = [macros[name] for name in ("TILES", "ROWS", "STAGES", "RESIDENT")]
         demand(min(sizes) > 0, "a size is not positive")
-        demand(max(self.columns, macros["ROWS"]) <= WARP_SIZE, "a job has more scales than lanes")
+        held_by_lanes = max(self.columns if self.is_blocked else 0, macros["ROWS"])
+        demand(held_by_lanes <= WARP_SIZE, "a job has more scales than lanes")
+        demand(self.columns <= current_launch().threads, "a job has more columns than threads")
         # A block may prefetch for its first job before it knows whether that exists.
         demand(current_launch().blocks <= p.jobs, "a block has no job")
         covers_rows = p.row_blocks * macros["ROWS"] >= p.m

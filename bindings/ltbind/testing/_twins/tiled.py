@@ -29,6 +29,7 @@ _X_ROW_BYTES = 128
 _BOX_ALIGNMENT = 1024
 _BARRIER_PAIR_BYTES = 16
 _MOST_CLUSTER_BLOCKS = 8
+_LEG_STEPS, _MICRO_STAGES = 4, 2
 
 # Of portable.cu.
 _WARP_PLACES, _MMA_ROWS = 16, 8
@@ -199,8 +200,6 @@ class _Launch:
         demand(threads % (self.panel_columns // _RUN) == 0, "a thread cannot keep its columns")
 
     def demand_shared_bytes(self, size: int) -> None:
-        """The microscales follow the form's own."""
-        size += self.stages * self.places * self.w.staged_microscale_bytes(self.step)
         self.macros.expect("SHARED_BYTES", size)
         demand(current_launch().shared_bytes >= size, "the launch has too little shared memory")
 
@@ -292,7 +291,7 @@ class _HopperLaunch(_Launch):
         self.demand_finishers(self.split * _WARPGROUP_THREADS)
 
     def check_shared_memory(self) -> None:
-        """The struct `Shared`."""
+        """The structs `Shared` and `MicroShared`."""
         ring = self.stages * self.stage_bytes
         has_parts = self.split > 1
         row_of_each = self.consumers * self.staged_row_bytes
@@ -301,7 +300,10 @@ class _HopperLaunch(_Launch):
         staged_rows = 32 if self.tiles == 1 and self.rows > 16 else 16
         size += (1 if has_parts else staged_rows) * row_of_each
         size += self.stages * (self.row_scale_bytes + _BARRIER_PAIR_BYTES)
-        self.demand_shared_bytes(_round_up(size, _BOX_ALIGNMENT))
+        size = _round_up(size, _BOX_ALIGNMENT)
+        if leg := self.places * self.w.staged_microscale_bytes(_LEG_STEPS * self.step):
+            size += _MICRO_STAGES * (leg + _BARRIER_PAIR_BYTES)
+        self.demand_shared_bytes(size)
 
     def check_clusters(self) -> None:
         """Without a split, any number of blocks takes the tiles in turn."""
@@ -380,13 +382,15 @@ class _PortableLaunch(_Launch):
             demand(is_even, "the threads cannot share the copies")
 
     def check_shared_memory(self) -> None:
-        """The union `Shared`."""
+        """The union `Shared`, and after it the microscales."""
         scale_blocks = self.step // self.macros["BLOCK_COLUMNS"] if self.is_blocked else 1
         stage = _round_up(
             self.stage_bytes + scale_blocks * self.row_scale_bytes, _OPERAND_ALIGNMENT
         )
         parts = self.split * self.rows * self.staged_row_bytes
-        self.demand_shared_bytes(_round_up(max(self.stages * stage, parts), _OPERAND_ALIGNMENT))
+        size = _round_up(max(self.stages * stage, parts), _OPERAND_ALIGNMENT)
+        size += self.stages * self.places * self.w.staged_microscale_bytes(self.step)
+        self.demand_shared_bytes(size)
 
 
 def _listed(strides: Any) -> list[int]:

@@ -12,7 +12,7 @@ from ltbind.testing._twins.macros import Macros
 from ltbind.testing._twins.microscaling import BLOCKS, VALUES
 from ltbind.testing._twins.quantising import read_floats
 
-_WORD_BYTES, _PIECE_BYTES = 4, 16
+_PIECE_BYTES = 16
 
 
 class Weight:
@@ -46,10 +46,11 @@ class Weight:
         demand(-32 < lacking < 32, "the microscales do not suit k")
 
     def staged_microscale_bytes(self, k: int) -> int:
-        """Of one row, for a step of this k."""
+        """Of one row, for a stretch of this k."""
         if not self.is_microscaled:
             return 0
-        return _WORD_BYTES * (ceil_div(k // BLOCKS[self._micro_code].width, _WORD_BYTES) + 1)
+        blocks = k // BLOCKS[self._micro_code].width
+        return blocks + min(blocks, _PIECE_BYTES)
 
     def read(self, first_batch: int, batches: int) -> Array:
         """As it reaches the tensor cores, but for the gain of NVFP4."""
