@@ -97,7 +97,11 @@ def vector_layer(gpu, random, **options):
 def test_the_row_count_decides_and_explain_says_why(gpu, random):
     layer, rows = vector_layer(gpu, random)
     assert f"{FEW_ROWS} m=1 is at most" in layer.explain(rows(1))
-    assert f"{LIBRARY} it is the faster above 24 rows" in layer.explain(rows(2048))
+    assert f"{FEW_ROWS} m=16 is at most" in layer.explain(rows(16))
+    for m in (17, 32):
+        assert f"{TILED} m={m} is at most 32" in layer.explain(rows(m))
+    for m in (33, 2048):
+        assert f"{LIBRARY} it is the faster above 32 rows" in layer.explain(rows(m))
 
 
 @pytest.mark.parametrize("mode", ["tensor", "vector", "1x128", "128x128"])

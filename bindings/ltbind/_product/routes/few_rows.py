@@ -29,6 +29,7 @@ _NEEDS = Needs(
 # The most rows for the kernel, as measured. Where the library would need a wider copy of the
 # weight, and the tiled kernel has only its portable form, it wins for longer.
 _MOST_ROWS, _MOST_ROWS_BEFORE_WIDENING = 24, 32
+_MOST_FP8_ROWS_ON_HOPPER = 16
 _MOST_RACED_ROWS = 128  # it never wins beyond
 _SMALL_WEIGHT = 1 << 16  # elements; up to here, launches take all the time on any route
 _LONG_K, _FEW_COLUMNS = 8192, 512  # which keep few of the kernel's blocks busy
@@ -56,10 +57,12 @@ class FewRows(_KernelRoute):
     def cost(self, product: Product, platform: Platform, /) -> Cost:
         sizes = flat_sizes(product)
         widening = first(library_rules.WIDEN, sizes, platform)
-        if not widening and (why := _why_never_faster(sizes)):
+        if not widening and (why := why_never_faster(sizes)):
             return Cost(Speed.FAR_SLOWER, Reason(why))
-        wins_for_longer = widening and platform.capability != HOPPER
-        most = _MOST_ROWS_BEFORE_WIDENING if wins_for_longer else _MOST_ROWS
+        if platform.capability != HOPPER:
+            most = _MOST_ROWS_BEFORE_WIDENING if widening else _MOST_ROWS
+        else:
+            most = _MOST_FP8_ROWS_ON_HOPPER if sizes.dtype in FP8 else _MOST_ROWS
         if sizes.m > most:
             speed = Speed.SLOWER if sizes.m <= _MOST_RACED_ROWS else Speed.FAR_SLOWER
             return Cost(speed, Reason(f"it is the faster above {most} rows, and m={sizes.m}"))
@@ -91,8 +94,8 @@ class GroupedFewRows(_KernelRoute):
         tiles.collect(scaled=True)
 
 
-def _why_never_faster(sizes: Product) -> str | None:
-    """For a product that the library multiplies as it is."""
+def why_never_faster(sizes: Product) -> str | None:
+    """Why no kernel of ours beats the library on a product that it multiplies as it is."""
     if sizes.dtype in FP8 and sizes.modes == TENSORS and not sizes.a.quantise_to:
         return "tensor scales make it as fast as any"
     if sizes.n * sizes.k <= _SMALL_WEIGHT:

@@ -3,6 +3,7 @@
 from functools import partial
 
 from ltbind._binding.library.type_rules import HOPPER
+from ltbind._formats.elements import FP8
 from ltbind._kernels.finish.launch import in_float32
 from ltbind._kernels.tiled import launch as kernel
 from ltbind._kernels.tiled.choice import fastest_tiling, possible_tilings
@@ -12,6 +13,7 @@ from ltbind._product.flatten import flat_sizes, flatten
 from ltbind._product.product import Product
 from ltbind._product.route import Cost, Platform, Reason, Route, Speed
 from ltbind._product.routes.cublaslt import rules as library_rules
+from ltbind._product.routes.few_rows import why_never_faster
 from ltbind._product.routes.grouped.routes import mean_rows, why_widened
 from ltbind._product.rules import first
 from ltbind._runtime.device import rehearsal
@@ -30,6 +32,7 @@ _NEEDS = Needs(
 _MOST_ROWS_WITH_BLOCKS = 512  # weight-only
 _MOST_ROWS_AGAINST_FINISHING = 256  # with block scales, where the library leaves the epilogue to us
 _MOST_PORTABLE_ROWS, _MOST_PORTABLE_8_BIT_ROWS = 256, 128
+_MOST_PLAIN_ROWS = 32  # where the library does it all, and is as fast, but slower to launch
 _MOST_MEAN_ROWS = 32  # of a group whose operands the library takes as they are
 
 
@@ -55,9 +58,11 @@ class Tiled(_KernelRoute):
         sizes = flat_sizes(product)
         if widening := first(library_rules.WIDEN, sizes, platform):
             return _against_widening(sizes.m, product, platform, widening)
-        finishing = first(library_rules.FINISH, sizes, platform)
-        if not finishing or platform.capability != HOPPER:
+        if platform.capability != HOPPER:
             return Cost(Speed.FAR_SLOWER)
+        finishing = first(library_rules.FINISH, sizes, platform)
+        if not finishing:
+            return _against_one_call(sizes)
         if product.has_blocks and sizes.m > _MOST_ROWS_AGAINST_FINISHING:
             return Cost(Speed.SLOWER)
         return Cost(reason=finishing)
@@ -82,6 +87,17 @@ class GroupedTiled(_KernelRoute):
 
     def plan(self, builder: Builder, product: Product, /) -> None:
         _add(builder, product)
+
+
+def _against_one_call(sizes: Product) -> Cost:
+    """At few rows the host sets the pace, and the library's launch takes 5 us more of its time."""
+    if sizes.dtype not in FP8 or why_never_faster(sizes):
+        return Cost(Speed.FAR_SLOWER)
+    if sizes.m > _MOST_PLAIN_ROWS:
+        why = f"it is the faster above {_MOST_PLAIN_ROWS} rows, and m={sizes.m}"
+        return Cost(Speed.FAR_SLOWER, Reason(why))
+    why = f"m={sizes.m} is at most {_MOST_PLAIN_ROWS}, so the time is in launching"
+    return Cost(reason=Reason(why))
 
 
 def _against_widening(rows: int, product: Product, platform: Platform, widening: Reason) -> Cost:
