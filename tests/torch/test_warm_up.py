@@ -38,6 +38,12 @@ def layer_of(format, device="cpu", k=1024, n=272, **options):
     return convert(nn.Sequential(nn.Linear(k, n, device=device, dtype=BF16)), format, **options)
 
 
+def test_fp8_compiles_the_tiled_kernel_only_for_the_rows_that_take_it(loaded):
+    warm_up(layer_of("fp8"))
+    heights = {dict(x.defines)["ROWS"] for x in loaded if x.name == "tiled_hopper"}
+    assert heights == {32}
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_no_row_count_loads_a_kernel_afterwards(loaded, format):
     model = layer_of(format)

@@ -135,7 +135,8 @@ private:
         uint4* first_of_w = &stage.w(lane / W_PIECES, lane % W_PIECES);
         UNROLL
         for (int i = 0; i < W_COPIES; ++i) {
-            copy_piece(p, first_of_w[WARP_SIZE * i], w[i], lane % W_PIECES, 8 / W_PACKING);
+            copy_piece(p, first_of_w[WARP_SIZE * i], w[i], lane % W_PIECES,
+                       /*element_bits=*/8 / W_PACKING);
         }
         if constexpr (!QUANTIZES) {
             uint4* first_of_x = &stage.x(lane / X_PIECES, lane % X_PIECES);

@@ -55,9 +55,9 @@ def tiling_for(device: Device, product: Multiplication, batch: int, m: int) -> J
     usual = _usual(device, product, lines, rows)
     alone = usual._replace(stages=1, resident=1)
     tilings = [usual, usual._replace(stages=1), alone]
-    is_weight_only = product.dtype.bits == 16 and not product.has_coarse_blocks
-    if is_weight_only and (product.b.is_microscaled or rows >= _TILE_ROWS):
-        tilings = _evenest_first(device, product, lines, rows) + tilings
+    only_widens = product.dtype.bits == 16 and not product.has_coarse_blocks
+    if only_widens and (product.b.is_microscaled or rows == _TILE_ROWS):  # as measured
+        tilings = _evener(device, product, lines, usual) + tilings
     for tiling in tilings:
         of_block = launch_shared_bytes(product, tiling) + size("STATIC_SHARED") + _DRIVER_SHARED
         if tiling.resident * of_block <= shared_limit(device):
@@ -80,17 +80,22 @@ def _usual(device: Device, product: Multiplication, lines: int, rows: int) -> Jo
     return JobTiling(tiles=2, rows=rows, warps=8, stages=_STAGES, resident=1)
 
 
-def _evenest_first(
-    device: Device, product: Multiplication, lines: int, rows: int
+def _evener(
+    device: Device, product: Multiplication, lines: int, usual: JobTiling
 ) -> list[JobTiling]:
-    """Where widening takes the time, and not memory, the busiest multiprocessor sets the pace."""
+    """Those that give the busiest multiprocessor no more work than `usual` does, from the best.
+
+    It sets the pace where widening takes the time, and not memory.
+    """
     costs = {}
     for tiles in range(1, _MOST_TILES + 1):
         jobs = ceil_div(lines * ceil_div(product.n, tiles * _TILE_COLUMNS), device.sm_count)
+        # Its eight warps are two blocks if these get as many jobs, since their epilogues overlap.
         resident = 1 if jobs % 2 else 2
-        tiling = JobTiling(tiles, rows, warps=8 // resident, stages=_STAGES, resident=resident)
+        tiling = usual._replace(tiles=tiles, warps=8 // resident, resident=resident)
         costs[tiling] = jobs * (tiles + _JOB_COST)
-    return sorted(costs, key=costs.__getitem__)
+    limit = next(cost for tiling, cost in costs.items() if tiling.tiles == usual.tiles)
+    return sorted((tiling for tiling in costs if costs[tiling] <= limit), key=costs.__getitem__)
 
 
 def struct_bytes(product: Multiplication, tiling: JobTiling) -> int:

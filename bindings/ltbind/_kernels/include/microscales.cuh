@@ -33,9 +33,9 @@ DEVICE const u8* microscales_of(const u8* all, const MicroLayout& layout, u32 ba
 
 // Asks for those of a row's first `values` to be brought into the L2 cache.
 DEVICE void prefetch_microscales(const u8* row, int values) {
-    constexpr int UNIT = 16;
-    const int bytes = values / MICRO_WIDTH / UNIT * UNIT;
-    if (bytes) prefetch(row - (u64)row % UNIT, bytes);
+    constexpr int ALIGNMENT = 16;
+    const int bytes = values / MICRO_WIDTH / ALIGNMENT * ALIGNMENT;
+    if (bytes) prefetch(row - (u64)row % ALIGNMENT, bytes);
 }
 
 // In shared memory, the microscales that one row has for a stretch of VALUES along k. A copy moves
@@ -104,7 +104,7 @@ public:
     DEVICE u32 applied_to_byte(u32 word, int i) const {
         u32 pair = too_small_pair(word, i);
         if constexpr (MICRO_CODE == E8M0) {  // whose largest scales cannot make up for it too
-            constexpr u32 SHORTFALLS = 0x7e807e80;  // E2M1_SHORTFALL, twice
+            constexpr u32 SHORTFALLS = 0x7e807e80;  // 2^126, which is E2M1_SHORTFALL, twice
             pair = product_of_pairs<BF16>(pair, SHORTFALLS);
         }
         return applied(pair);

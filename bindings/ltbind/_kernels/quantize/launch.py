@@ -41,7 +41,7 @@ class Phase(Enum):
 class Prologue(NamedTuple):
     """What the quantiser of a layer's input does on the side, for the product that follows."""
 
-    lets_next_start: bool = False  # the few-row kernel gains from that, and the library's do not
+    lets_next_start: bool = False  # at few rows our kernels gain from that; the library's do not
     narrow_scales: View | None = None  # dense, and to be converted into `wide_scales`
     wide_scales: View | None = None
 

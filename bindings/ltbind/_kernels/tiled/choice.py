@@ -20,7 +20,7 @@ _DENSE_FOR_WIDENING = (
     HopperTiling(128, consumers=3, split=2),
 )
 _GROUPED_FOR_WIDENING = (HopperTiling(16, consumers=4), HopperTiling(32, consumers=4))
-# Between them, these come within 2% of the best of 45, on average over the shapes that were timed.
+# Between them, these come within 2% of the best that was tried, on average over the timed shapes.
 HOPPER_TILINGS = (
     HopperTiling(32, consumers=1, resident=2),
     HopperTiling(32, consumers=1, resident=2, split=2),
@@ -154,6 +154,8 @@ def _suits(tiling: HopperTiling, sizes: _Sizes, sm_count: int) -> bool:
         return False
     if tiling in (*_DENSE_FOR_WIDENING, *_GROUPED_FOR_WIDENING) and not sizes.only_widens:
         return False
+    if tiling == HopperTiling(32, consumers=2, resident=2) and sizes.operands.micro_width:
+        return False  # it has no registers for the microscales
     if tiling.split == 1:
         # One warpgroup that widens and scales all of k for so few rows is slower than modelled.
         does_both = sizes.is_weight_only and sizes.adds_steps
@@ -194,8 +196,8 @@ def _microseconds(tiling: HopperTiling, sizes: _Sizes, sm_count: int) -> float:
     epilogue = (0.887 + 0.322 * tiling.tiles * filled_rows / 128) / at_once
     work = jobs * (sizes.k / 128 / tiling.split * step + epilogue)
     memory = 0.229e-6 * sizes.weights * sizes.n * sizes.k * w_bytes
-    exchange = 1.176 * (1 + places * rows / 128**2) if tiling.split > 1 else 0
-    return _overlapped(work, memory) + exchange
+    exchange = 0.5 + 0.25 * tiling.split + 1.176 * places * rows / 128**2
+    return _overlapped(work, memory) + (exchange if tiling.split > 1 else 0)
 
 
 def _overlapped(*times: float) -> float:

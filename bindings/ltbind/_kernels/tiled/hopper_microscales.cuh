@@ -63,6 +63,6 @@ public:
     // Those of the block with this value of a step's k. The whole warp must call it.
     DEVICE u32 at(int tile, int step, int k) const {
         if constexpr (!MICROSCALED) return 0;
-        return __shfl_sync(ALL_LANES, own[tile][k / MICRO_WIDTH], step, LEG_STEPS);
+        return __shfl_sync(ALL_LANES, own[tile][k / MICRO_WIDTH], (u32)step % LEG_STEPS, LEG_STEPS);
     }
 };

@@ -1,10 +1,11 @@
-"""The routes through ltbind's tiled kernel, for what cuBLASLt cannot do in one call."""
+"""The routes through ltbind's tiled kernel, mostly for what cuBLASLt cannot do in one call."""
 
 from functools import partial
 
 from ltbind._binding.library.type_rules import HOPPER
 from ltbind._formats.elements import FP8
 from ltbind._kernels.finish.launch import in_float32
+from ltbind._kernels.quantize.launch import Prologue
 from ltbind._kernels.tiled import launch as kernel
 from ltbind._kernels.tiled.choice import fastest_tiling, possible_tilings
 from ltbind._product import inputs
@@ -33,6 +34,7 @@ _MOST_ROWS_WITH_BLOCKS = 512  # weight-only
 _MOST_ROWS_AGAINST_FINISHING = 256  # with block scales, where the library leaves the epilogue to us
 _MOST_PORTABLE_ROWS, _MOST_PORTABLE_8_BIT_ROWS = 256, 128
 _MOST_PLAIN_ROWS = 32  # where the library does it all, and is as fast, but slower to launch
+_MOST_ROWS_FOR_EARLY_START = 64  # while x is quantised. That gains 3%, and with more rows loses
 _MOST_MEAN_ROWS = 32  # of a group whose operands the library takes as they are
 
 
@@ -68,7 +70,8 @@ class Tiled(_KernelRoute):
         return Cost(reason=finishing)
 
     def plan(self, builder: Builder, product: Product, /) -> None:
-        product = inputs.converted(builder, product)
+        has_few_rows = product.batch * product.m <= _MOST_ROWS_FOR_EARLY_START
+        product = inputs.converted(builder, product, Prologue(lets_next_start=has_few_rows))
         _add(builder, flatten(builder, product, fold=product.shares_b))
 
 
@@ -127,7 +130,9 @@ def _add(builder: Builder, product: Product) -> None:
         scale = in_float32(builder, f"the scale of {a.name}", a.scale, _NEEDS.who)
         product = product._replace(a=a._replace(scales=(scale,)))
     kernel.add_tiled(builder, product, fastest_tiling(product, builder.device))
-    rehearsal.add_alternatives(partial(_plan_each_tiling, builder, product))
+    # A rehearsal plans each count up to there, and some products have this route for no more.
+    if product.groups or product.m > _MOST_PLAIN_ROWS:
+        rehearsal.add_alternatives(partial(_plan_each_tiling, builder, product))
 
 
 def _plan_each_tiling(builder: Builder, product: Product) -> None:

@@ -15,7 +15,7 @@ import ltbind
 from ltbind.torch import ops
 from ltbind.torch._formats import FORMATS
 
-_FEW_ROWS = 24  # up to here, a layer quantises while its product starts
+_FEW_ROWS = 24  # up to here, the start of the product hides most of the quantising
 
 
 def _quantize_rows(x: Tensor, format: str) -> tuple[Tensor, Tensor]:
