@@ -1,5 +1,6 @@
 """The probe, as a function and as a command."""
 
+import ctypes.util
 import json
 import os
 import shutil
@@ -287,6 +288,8 @@ def test_the_real_nvrtc_is_tried_without_the_kernel_cache(tmp_path, with_builtin
     found = ltbind.probe()["nvrtc"]
     if not found["found"] or found["via"] != "wheels" or sys.platform != "linux":
         pytest.skip("needs NVRTC from a Linux wheel")
+    if not with_builtins and ctypes.util.find_library("nvrtc-builtins"):
+        pytest.skip("the system has the builtins, where any copy of NVRTC finds them")
     path = found["path"] if with_builtins else shutil.copy(found["path"], tmp_path)
     cache = tmp_path / "cache"
     env = os.environ | {"LTBIND_NVRTC": path, "LTBIND_CACHE_DIR": str(cache), "LD_LIBRARY_PATH": ""}

@@ -187,6 +187,22 @@ def test_every_value_is_read_exactly_with_every_scale(gpu, random, route, card, 
     assert (np.abs(result[:, is_subnormal]) <= np.abs(expected[is_subnormal])).all()
 
 
+@on_each_kernel
+@pytest.mark.parametrize("x", WIDE)
+@pytest.mark.parametrize("largest", [128, 129])
+def test_mxfp4_is_exact_on_both_sides_of_the_limit_for_small_scales(
+    gpu, random, route, card, x, largest
+):
+    """Up to 2, which has the bits 128, the kernels need one multiplication less."""
+    weight = one_value_to_a_row("mxfp4", range(16), range(3, largest + 1))
+    ones = Operand(np.ones((SMALL[0], 160), WIDE[x]))
+    problem = Dense(SMALL[0], len(weight.values), 160, x, "mxfp4", whole=None)
+    with on_route(route, card):
+        result, _ = problem.run(gpu, random, ones, weight, {})
+    expected = weight.scaled().sum(1).astype(F32).astype(WIDE[x]).astype(F32)
+    np.testing.assert_array_equal(result, [expected] * SMALL[0])
+
+
 @on_each_way
 @for_each_format
 def test_what_is_not_finite_spoils_its_row_or_column_alone(gpu, random, route, card, w):

@@ -104,21 +104,35 @@ DEVICE MmaRow mma_row(const u32* words) {
     }
 }
 
-// The same for one of its rows of w, from this quad on. A template, so that only one branch counts.
+typedef Microscale<MMA_CODE> SpanScale;
+
+// Those of the lane's two rows of a tile, converted.
+DEVICE u32 microscales_of_part(const Span& span, int tile, int part) {
+    return SpanScale::converted(span.microscales[tile][0][part], span.microscales[tile][1][part]);
+}
+
+DEVICE bool has_small_microscales(const Span& span) {
+    MicroscaleSizes sizes;
+    UNROLL
+    for (int i = 0; i < TILES * PARTS && MICROSCALED; ++i) {
+        sizes.note(microscales_of_part(span, i / PARTS, i % PARTS));
+    }
+    return sizes.are_small();
+}
+
+// `mma_row` for one of its rows of w, from this quad on. A template, so that only one branch
+// counts.
 template <int CODE = W_CODE, bool HAS_MICROSCALES = MICROSCALED>
-DEVICE MmaRow row_of_w(const Span& span, int tile, int half, int quad) {
+DEVICE MmaRow row_of_w(const Span& span, int tile, int half, int quad, bool is_small) {
     const u32* words = span.w[tile][half];
     if constexpr (HAS_MICROSCALES) {
-        typedef Microscale<MMA_CODE> Scale;
-        const auto& bytes = span.microscales[tile];
-        const int part = quad / PART_QUADS;
-        const Scale scale(Scale::converted(bytes[0][part], bytes[1][part]), half);
+        const SpanScale scale(microscales_of_part(span, tile, quad / PART_QUADS), half, is_small);
         if constexpr (CODE == E2M1) {
             const u32 word = words[quad / 2];
             const int byte = quad % 2 * 2;
             return {scale.applied_to_byte(word, byte), scale.applied_to_byte(word, byte + 1)};
         } else {
-            const Pairs wide = widened<CODE, Scale::CODE>(words[quad]);
+            const Pairs wide = widened<CODE, SpanScale::CODE>(words[quad]);
             return {scale.applied(wide.low), scale.applied(wide.high)};
         }
     } else {
@@ -127,7 +141,7 @@ DEVICE MmaRow row_of_w(const Span& span, int tile, int half, int quad) {
 }
 
 template <class Accumulators>
-DEVICE void add_products(Accumulators& sums, const Span& span) {
+DEVICE void add_products(Accumulators& sums, const Span& span, bool is_small = false) {
     constexpr int QUADS_AT_ONCE = MMA_CODE == I8 ? 2 : 1;
     UNROLL
     for (int quad = 0; quad < LANE_QUADS; quad += QUADS_AT_ONCE) {
@@ -138,8 +152,8 @@ DEVICE void add_products(Accumulators& sums, const Span& span) {
         }
         UNROLL
         for (int tile = 0; tile < TILES; ++tile) {
-            const MmaRow upper = row_of_w(span, tile, 0, quad);
-            const MmaRow lower = row_of_w(span, tile, 1, quad);
+            const MmaRow upper = row_of_w(span, tile, 0, quad, is_small);
+            const MmaRow lower = row_of_w(span, tile, 1, quad, is_small);
             UNROLL
             for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile) {
                 add_mma<MMA_CODE>(sums[tile][row_tile], upper, lower, x[row_tile]);
@@ -193,6 +207,7 @@ DEVICE void add_span(Accumulators& totals, const Span& span) {
     if constexpr (BLOCKED) {
         add_scaled_products(totals, span);
     } else {
-        add_products(totals, span);
+        for_known(has_small_microscales(span),
+                  [&](bool is_small) { add_products(totals, span, is_small); });
     }
 }

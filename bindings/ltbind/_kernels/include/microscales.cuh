@@ -71,6 +71,7 @@ struct StagedMicroscales {
 template <int WIDE_CODE>
 class Microscale {
     u32 factors;  // the same, twice
+    bool makes_up_shortfall;
 
 public:
     // The type in which values are scaled. float16 has too few exponents for E8M0.
@@ -90,8 +91,10 @@ public:
         }
     }
 
-    // The first (0) or the second (1) of such a word.
-    DEVICE Microscale(u32 both, int half) : factors(doubled(both, half)) {}
+    // The first (0) or the second (1) of such a word. For `is_small`, see `MicroscaleSizes`.
+    DEVICE Microscale(u32 both, int half, bool is_small = false)
+        : factors(doubled(is_small ? times_shortfall(both) : both, half)),
+          makes_up_shortfall(is_small || MICRO_CODE != E8M0) {}
 
     // For two values of FP8 that have been widened to CODE.
     DEVICE u32 applied(u32 pair) const {
@@ -102,16 +105,17 @@ public:
 
     // For the two values of E2M1 in byte i of a word.
     DEVICE u32 applied_to_byte(u32 word, int i) const {
-        u32 pair = too_small_pair(word, i);
-        if constexpr (MICRO_CODE == E8M0) {  // whose largest scales cannot make up for it too
-            constexpr u32 SHORTFALLS = 0x7e807e80;  // 2^126, which is E2M1_SHORTFALL, twice
-            pair = product_of_pairs<BF16>(pair, SHORTFALLS);
-        }
-        return applied(pair);
+        const u32 pair = too_small_pair(word, i);
+        return applied(makes_up_shortfall ? pair : times_shortfall(pair));
     }
 
 private:
     static constexpr float E2M1_SHORTFALL = CODE == BF16 ? 0x1p126f : 0x1p14f;
+
+    static DEVICE u32 times_shortfall(u32 bfloat16_pair) {
+        constexpr u32 SHORTFALLS = 0x7e807e80;  // 2^126, twice
+        return product_of_pairs<BF16>(bfloat16_pair, SHORTFALLS);
+    }
 
     // The bits go to the bottom of the exponent, where the subnormal 0.5 stays right. That gives
     // the values divided by E2M1_SHORTFALL.
@@ -122,3 +126,30 @@ private:
         return CODE == BF16 ? halves << 2 & 0x81c081c0 : halves << 5 & 0x8e008e00;
     }
 };
+
+// Whether a warp's scales of MXFP4 are all small, as those of weights up to 12 are. Times the
+// shortfall of the values they are then still finite, which spares each pair a multiplication.
+class MicroscaleSizes {
+    static constexpr bool MATTER = PACKED && MICRO_CODE == E8M0;
+
+    u32 carries = 0;
+
+public:
+    // For a word that `Microscale::converted` gave. A half's top bit gets set if it is above 2.
+    DEVICE void note(u32 both) { carries |= both + 0x3fff3fff; }
+
+    // The whole warp must call it.
+    DEVICE bool are_small() const {
+        return MATTER && __all_sync(ALL_LANES, (carries & 0x80008000) == 0);
+    }
+};
+
+// `work(condition)`, which is compiled apart for each value.
+template <class Work>
+DEVICE void for_known(bool condition, Work work) {
+    if (condition) {
+        work(true);
+    } else {
+        work(false);
+    }
+}

@@ -44,8 +44,11 @@ class HeldLeg {
     u32 own[TILES][STEP_BLOCKS];
 
 public:
+    bool is_small = false;
+
     // Takes the next from the ring. The lane's first place is `place`.
     DEVICE void take(MicroRing& ring, const PlaceScales& scales, int place) {
+        MicroscaleSizes sizes;
         ring.wait_until_filled();
         UNROLL
         for (int tile = 0; tile < TILES; ++tile) {
@@ -54,8 +57,10 @@ public:
             for (int i = 0; i < STEP_BLOCKS; ++i) {
                 own[tile][i] = scales.microscales<WIDE_CODE>(staged + tile * PRODUCT_ROWS, tile,
                                                              mma_member() * STEP_BLOCKS + i);
+                sizes.note(own[tile][i]);
             }
         }
+        is_small = sizes.are_small();
         barrier_arrive(ring.emptied());
         ring.advance();
     }

@@ -109,7 +109,7 @@ public:
 // multiplied. `microscales_at` gives those of a value of the step's k.
 template <class Value, class MicroscalesAt>
 DEVICE void start_widened_tile(Value (&sums)[SUMS], u32 stage, int place, RowWidener (&wideners)[2],
-                               MicroscalesAt microscales_at) {
+                               MicroscalesAt microscales_at, bool are_small) {
     constexpr int SWIZZLED_LINE = 128;  // the rows that share so many bytes are swizzled alike
     const u32 swizzle = mma_group() / (SWIZZLED_LINE / W_ROW_BYTES);
     const u32 in_stage = (place + place_in_panel() + mma_group()) * W_ROW_BYTES;
@@ -129,16 +129,19 @@ DEVICE void start_widened_tile(Value (&sums)[SUMS], u32 stage, int place, RowWid
             scales[i] = k % MICRO_WIDTH == 0 ? microscales_at(first_k + k) : scales[i - 1];
         }
         MmaRow w[PRODUCTS_OF_HALF][2];
-        UNROLL
-        for (int i = 0; i < PRODUCTS_OF_HALF; ++i) {
+        for_known(are_small, [&](bool is_small) {
             UNROLL
-            for (int half = 0; half < 2; ++half) {
-                MmaRow& row = w[i][half];
-                row = rows[half].widened(i, wideners[half], {scales[i], half});
-                // Or else the compiler widens between the products, and they wait for each other.
-                asm volatile("" : "+r"(row.first), "+r"(row.second));
+            for (int i = 0; i < PRODUCTS_OF_HALF; ++i) {
+                UNROLL
+                for (int half = 0; half < 2; ++half) {
+                    MmaRow& row = w[i][half];
+                    row = rows[half].widened(i, wideners[half], {scales[i], half, is_small});
+                    // Or else the compiler widens between the products, and they wait for each
+                    // other.
+                    asm volatile("" : "+r"(row.first), "+r"(row.second));
+                }
             }
-        }
+        });
         begin_products();
         UNROLL
         for (int i = 0; i < PRODUCTS_OF_HALF; ++i) {
@@ -173,7 +176,7 @@ class Panel {
         const int place = first_place + tile * PRODUCT_ROWS;
         if constexpr (WEIGHT_ONLY) {
             const auto microscales_at = [&](int k) { return leg.at(tile, step, k); };
-            start_widened_tile(sums, stage, place, wideners[tile], microscales_at);
+            start_widened_tile(sums, stage, place, wideners[tile], microscales_at, leg.is_small);
         } else {
             start_8_bit_tile(sums, stage, place);
         }
