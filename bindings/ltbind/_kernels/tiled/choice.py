@@ -154,8 +154,8 @@ def _suits(tiling: HopperTiling, sizes: _Sizes, sm_count: int) -> bool:
         return False
     if tiling in (*_DENSE_FOR_WIDENING, *_GROUPED_FOR_WIDENING) and not sizes.only_widens:
         return False
-    if tiling == HopperTiling(32, consumers=2, resident=2) and sizes.operands.micro_width:
-        return False  # it has no registers for the microscales
+    if sizes.only_widens and tiling.consumers == tiling.resident == 2:
+        return False  # one block of four is faster, and has more registers
     if tiling.split == 1:
         # One warpgroup that widens and scales all of k for so few rows is slower than modelled.
         does_both = sizes.is_weight_only and sizes.adds_steps

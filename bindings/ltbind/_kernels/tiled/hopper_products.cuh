@@ -114,6 +114,9 @@ DEVICE void start_widened_tile(Value (&sums)[SUMS], u32 stage, int place, RowWid
     const u32 swizzle = mma_group() / (SWIZZLED_LINE / W_ROW_BYTES);
     const u32 in_stage = (place + place_in_panel() + mma_group()) * W_ROW_BYTES;
     const u32 own = stage + in_stage + swizzle * PIECE_BYTES;
+    // Among groups, the compiler must be told that the whole warp has this value. That spares a
+    // step up to a tenth of its instructions.
+    const u32 common_stage = GROUPED ? __shfl_sync(ALL_LANES, stage, 0) : stage;
     UNROLL
     for (int first_k = 0; first_k < STEP; first_k += STEP / 2) {
         HalfRow rows[2];
@@ -147,9 +150,9 @@ DEVICE void start_widened_tile(Value (&sums)[SUMS], u32 stage, int place, RowWid
         for (int i = 0; i < PRODUCTS_OF_HALF; ++i) {
             const int k = first_k + i * WIDE_PRODUCT_K;
             if (k == 0) {
-                start_product<!ADDS_STEPS>(sums, w[i], describe_x(stage, k));
+                start_product<!ADDS_STEPS>(sums, w[i], describe_x(common_stage, k));
             } else {
-                start_product<true>(sums, w[i], describe_x(stage, k));
+                start_product<true>(sums, w[i], describe_x(common_stage, k));
             }
         }
         commit_products();
