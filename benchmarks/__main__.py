@@ -76,7 +76,8 @@ def main(arguments: list[str] | None = None) -> int:
     (options.out / "results.md").write_text("\n".join(full), "utf-8")
     report.plot(runs[0], options.out / "results.png")
     if options.docs:
-        manual.update(runs, options.out / "results.png")
+        manual.update(runs)
+        manual.plot()
     return 1 if any(run.failures for run in runs) else 0
 
 

@@ -4,10 +4,8 @@ The page is the only record of earlier runs, so it is read back and merged with 
 """
 
 import re
-import shutil
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import report
@@ -110,10 +108,10 @@ class Machine(NamedTuple):
         return {*HEADLINES, _HEADLINE_GRID} <= self.tables.keys()
 
 
-def update(runs: Sequence[Run], plot: Path) -> None:
+def update(runs: Sequence[Run]) -> None:
     """Merge the runs into the page, and renew the README from the page's first machine.
 
-    The first run moves to the top and gives the plot, if it has all that the README shows.
+    The first run moves to the top, if it has all that the README shows.
     """
     page = pages.DOCS / "performance.md"
     machines = {machine.name: machine for machine in parse(pages.read(page, "ratios"))}
@@ -127,12 +125,34 @@ def update(runs: Sequence[Run], plot: Path) -> None:
     first = measured[0]
     if first.has_headlines:
         machines = {first.name: machines.pop(first.name), **machines}
-        shutil.copyfile(plot, pages.DOCS / "performance.png")
-    else:
-        print(f"The run on {first.name} is partial, so performance.png stays.", file=sys.stderr)
     ordered = list(machines.values())
     pages.fill(page, "ratios", "\n\n".join(map(render, ordered)))
     pages.fill(pages.DOCS.parent / "README.md", "figures", headlines(ordered))
+
+
+def plot() -> None:
+    """Draw the page's first machine. It is read back, so that the plot agrees with the tables."""
+    machine, *_ = parse(pages.read(pages.DOCS / "performance.md", "ratios"))
+    sections = {name: Section(recorded_ratios(machine, name), []) for name in machine.tables}
+    report.plot(Run({"Machine": machine.name}, sections), pages.DOCS / "performance.png")
+
+
+def recorded_ratios(machine: Machine, section: str) -> list[Ratio]:
+    """Those of a section's grids, and those that the README quotes. Each has only its mean."""
+    ratios = []
+    for part in machine.tables[section].split("### ")[1:]:
+        heading, _, table = part.partition("\n")
+        header, _rule, *lines = pages.cells(table)
+        counts = [re.fullmatch(r"([\d,]+) rows?", column) for column in header[2:]]
+        for title, peer, *cells in lines:
+            line = Ratio(title, peer, must=None, aim=None, by_shape=[])
+            if Row(title, peer) in HEADLINES.get(section, ()) and cells[0]:
+                ratios.append(line._replace(by_shape=[float(cells[0])], headline=True))
+            for count, cell in zip(counts, cells, strict=True):
+                if count and cell[:1].isdigit():
+                    rows = int(count[1].replace(",", ""))
+                    ratios.append(line._replace(by_shape=[float(cell)], grid=heading, rows=rows))
+    return ratios
 
 
 def render(machine: Machine) -> str:

@@ -217,4 +217,5 @@ def _plot_headlines(axes: Any, ratios: list[Ratio]) -> None:
         va="bottom",
         color=_FASTER,
     )
-    axes.legend([shapes], ["one shape"], fontsize=7)
+    if any(len(ratio.by_shape) > 1 for ratio in ratios):
+        axes.legend([shapes], ["one shape"], fontsize=7)

@@ -113,11 +113,9 @@ def recorded():
     return manual.parse(pages.read(pages.DOCS / "performance.md", "ratios"))
 
 
-def written(docs, *runs):
+def written(*runs):
     """The page's machines by name, after these runs have been merged into it."""
-    plot = docs / "results.png"
-    plot.write_bytes(b"a plot")
-    manual.update(runs, plot)
+    manual.update(runs)
     return {machine.name: machine for machine in recorded()}
 
 
@@ -133,7 +131,7 @@ def test_every_section_has_its_place_in_the_page():
 
 
 def test_the_manual_gets_grids_and_no_targets(docs):
-    text = manual.render(written(docs, example_run())["a GPU, and libraries"])
+    text = manual.render(written(example_run())["a GPU, and libraries"])
     assert "| Work | Peer | 1 row | 128 rows |" in text
     assert "| Layer | peer | 2.00 | 32.00 |\n" in text
     assert "| Dense | peer | 8.00 | 2.00 to 32.00 |\n" in text
@@ -142,22 +140,21 @@ def test_the_manual_gets_grids_and_no_targets(docs):
 
 def test_a_run_replaces_only_what_it_measured(docs):
     before = recorded()
-    first = written(docs, example_run())["a GPU, and libraries"]
+    first = written(example_run())["a GPU, and libraries"]
     slower = Section([Ratio("Dense", "peer", None, None, [0.5])], [])
     failed = Section([], [], "out of luck")
     again = example_run()._replace(sections={"dense": slower, "sparse": failed})
-    *others, last = written(docs, again).values()
+    *others, last = written(again).values()
     assert others == before
     assert "| Dense | peer | 0.500 |" in last.tables["dense"]
     assert last.tables["sparse"] == first.tables["sparse"]
-    assert not (docs / "performance.png").exists()
 
 
 def test_tables_of_another_setting_are_not_mixed(docs):
-    written(docs, example_run("a GPU, cuBLASLt 1, PyTorch 1"))
+    written(example_run("a GPU, cuBLASLt 1, PyTorch 1"))
     later = example_run("a GPU, cuBLASLt 1, PyTorch 2")
     del later.sections["sparse"]
-    assert [*written(docs, later)["a GPU, cuBLASLt 1"].tables] == ["dense"]
+    assert [*written(later)["a GPU, cuBLASLt 1"].tables] == ["dense"]
 
 
 @pytest.mark.parametrize(("measured", "is_shown"), [(1.1, False), (0.9, True)])
@@ -165,7 +162,7 @@ def test_a_row_that_repeats_another_is_shown_if_it_is_a_loss(docs, measured, is_
     run = example_run()
     repeat = Ratio("GPU time, untuned bf16 4096³", "torch.mm", None, None, [measured])
     run.sections["dense"].ratios.append(repeat)
-    tables = written(docs, run)["a GPU, and libraries"].tables
+    tables = written(run)["a GPU, and libraries"].tables
     assert (repeat.title in tables["dense"]) == is_shown
 
 
@@ -174,12 +171,22 @@ def test_a_whole_run_leads_the_page_and_gives_the_readme_its_figures(docs):
     sections = {"quantised": example_run().sections["dense"]}
     for name, rows in manual.HEADLINES.items():
         sections[name] = Section([Ratio(x.title, x.peer, None, None, [7.0]) for x in rows], [])
-    first, *others = written(docs, Run({"Machine": "a new GPU"}, sections)).values()
+    first, *others = written(Run({"Machine": "a new GPU"}, sections)).values()
     assert (first.name, others) == ("a new GPU", before)
     figures = pages.read(docs.parent / "README.md", "figures")
     assert "a new GPU" in figures
     assert "| Host time, `lt.matmul` | nvmath.bindings | 7.00 |\n" in figures
-    assert (docs / "performance.png").read_bytes() == b"a plot"
+    [plotted] = manual.recorded_ratios(first, "low_level")
+    assert plotted.headline and plotted.mean == pytest.approx(7)
+
+
+def test_the_plot_reads_a_grid_back_from_the_page(docs):
+    machine = written(example_run())["a GPU, and libraries"]
+    cells = manual.recorded_ratios(machine, "dense")
+    assert [(x.title, x.rows, x.by_shape) for x in cells] == [
+        ("Layer", 1, [2]),
+        ("Layer", 128, [32]),
+    ]
 
 
 def test_saved_results_update_the_manual(docs, tmp_path):
@@ -191,7 +198,8 @@ def test_saved_results_update_the_manual(docs, tmp_path):
     assert {"one GPU", "another"} <= {machine.name for machine in recorded()}
     for run in runs.values():
         assert report.summary(run) in (tmp_path / "out/results.md").read_text("utf-8")
-    assert (tmp_path / "out/results.png").read_bytes().startswith(b"\x89PNG")
+    for plot in (tmp_path / "out/results.png", docs / "performance.png"):
+        assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 def test_an_unknown_section_is_named(capsys):
@@ -224,7 +232,7 @@ def test_the_readme_has_experts_beside_both_peers_and_tokens_a_second(docs):
     }
     for name, rows in manual.HEADLINES.items():
         sections[name] = Section([Ratio(x.title, x.peer, None, None, [7.0]) for x in rows], [])
-    written(docs, Run({"Machine": "a new GPU"}, sections))
+    written(Run({"Machine": "a new GPU"}, sections))
     figures = pages.read(docs.parent / "README.md", "figures")
     assert "| Q | bf16 | 3.00 |\n| Q | Humming | 0.50 |\n| M | bf16 | 3.00 |\n" in figures
     assert "9.00" not in figures
