@@ -243,6 +243,27 @@ def test_a_mixture(gpu, random, name, input_dtype, route):
     assert_close(gpu.get(result), (pairs * shares[..., None]).sum(1))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight_dtype": "e4m3", "weight_mode": "1x32"},
+        {"weight_dtype": "e2m1", "weight_mode": "1x32", "input_dtype": "bf16"},
+        {"weight_dtype": "e2m1", "input_dtype": "bf16"},
+        {"weight_dtype": "e2m1", "input_scale": np.float32([0.002])},
+    ],
+    ids=["mxfp8", "mxfp4-weight", "nvfp4-weight", "nvfp4"],
+)
+def test_batch_invariant_rows_keep_their_bits(gpu, random, options):
+    w, x = draw(random, (136, 1024), BF16), draw(random, (70, 1024), BF16)
+    if "input_scale" in options:
+        options = options | {"input_scale": gpu.put(options["input_scale"])}
+    layer = ltbind.Linear(gpu.put(w), batch_invariant=True, **options)
+    whole = gpu.get(layer(gpu.put(x)))
+    for m in (1, 17):
+        np.testing.assert_array_equal(gpu.get(layer(gpu.put(x[:m]))), whole[:m])
+        assert "splitk_num=1 " in layer.explain(gpu.put(x[:m]))
+
+
 VALUES, X = np.zeros((8, 16), U8), np.zeros((3, 32), BF16)
 BLOCKS, WHOLE = np.zeros((8, 2), U8), np.ones(1, F32)
 

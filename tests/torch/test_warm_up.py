@@ -44,6 +44,11 @@ def test_fp8_compiles_the_tiled_kernel_only_for_the_rows_that_take_it(loaded):
     assert heights == {32}
 
 
+def test_every_tiling_is_compiled_even_if_all_counts_choose_the_same(loaded):
+    warm_up(layer_of("fp8-block-weight", k=128, n=16))
+    assert max(dict(x.defines)["ROWS"] for x in loaded if x.name == "tiled_hopper") >= 128
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_no_row_count_loads_a_kernel_afterwards(loaded, format):
     model = layer_of(format)

@@ -46,12 +46,14 @@ class Rehearsal:
         gpu = context.state.device(None if device is None else arguments.integer("device", device))
         by_rows: dict[int, set[WantedKernel]] = {}
         alternatives: set[WantedKernel] = set()
+        expanded: list[set[WantedKernel]] = []  # the choices whose alternatives are listed
 
         def kernels_at(rows: int) -> set[WantedKernel]:
             if rows not in by_rows:
                 with rehearsal.rehearsing(gpu) as scene:
                     call(rows)
-                if scene.kernels not in by_rows.values():  # or else they are listed already
+                if scene.alternatives and scene.kernels not in expanded:
+                    expanded.append(scene.kernels)
                     with gpu.current(), rehearsal.listing(alternatives):
                         for plan in scene.alternatives:
                             plan()

@@ -130,7 +130,7 @@ def _add(builder: Builder, product: Product) -> None:
         scale = in_float32(builder, f"the scale of {a.name}", a.scale, _NEEDS.who)
         product = product._replace(a=a._replace(scales=(scale,)))
     kernel.add_tiled(builder, product, fastest_tiling(product, builder.device))
-    # A rehearsal plans each count up to there, and some products have this route for no more.
+    # A rehearsal plans every count up to 32 anyway, and plain FP8 takes this route no further.
     if product.groups or product.m > _MOST_PLAIN_ROWS:
         rehearsal.add_alternatives(partial(_plan_each_tiling, builder, product))
 
