@@ -9,13 +9,7 @@ from ltbind._product.product import Product
 from ltbind._runtime.arrays.views import View
 from ltbind._runtime.plan.builder import Builder
 
-_NEEDS = Needs(
-    "the kernel that dequantises",
-    k_multiple=kernel.K_MULTIPLE,
-    alignment=kernel.K_MULTIPLE,
-    a_k_major=True,
-    b_k_major=True,
-)
+_NEEDS = Needs.along_k("the kernel that dequantises", kernel.K_MULTIPLE)
 
 
 def fitter(builder: Builder, product: Product) -> Fitter:

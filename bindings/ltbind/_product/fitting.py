@@ -34,6 +34,11 @@ class Needs(NamedTuple):
     b_k_major: bool = False
     fault: Fault | None = None  # which is the reason that k must be contiguous
 
+    @staticmethod
+    def along_k(who: str, multiple: int) -> "Needs":
+        """Both operands have k contiguous, and padded and aligned to this multiple."""
+        return Needs(who, k_multiple=multiple, alignment=multiple, a_k_major=True, b_k_major=True)
+
 
 class Fitter:
     """Hands out views of a flat product that meet `needs`, padded to `m`, `n` and `k`."""

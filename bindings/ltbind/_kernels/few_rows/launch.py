@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from ltbind._formats.elements import BF16, F16, F32, F64, I8, I32, NARROW
-from ltbind._formats.encodings import Encodings
-from ltbind._formats.scalings import SQUARES, STRIPS, TENSOR, VECTOR
+from ltbind._formats.elements import BF16, F16, F32, NARROW
 from ltbind._kernels import microscales
 from ltbind._kernels.epilogue import TERMS, code_of, epilogue_struct
 from ltbind._kernels.factor import Factor
@@ -17,7 +15,8 @@ from ltbind._kernels.few_rows.tiling import (
     tiling_for,
 )
 from ltbind._kernels.grouped.launch import Tiles
-from ltbind._kernels.multiplication import INT8_SUM_LIMIT, Multiplication
+from ltbind._kernels.multiplication import Multiplication
+from ltbind._kernels.operands import W_ENCODINGS, X_ENCODINGS, shared_obstacle
 from ltbind._kernels.scales import scale_layout
 from ltbind._runtime.arrays.matrices import matrix_of
 from ltbind._runtime.arrays.views import View, ceil_div, dense_strides
@@ -27,9 +26,6 @@ from ltbind._runtime.plan import elementwise
 from ltbind._runtime.plan.builder import Builder
 from ltbind._runtime.plan.scalars import BOTH
 
-_SCALINGS = (TENSOR, VECTOR, STRIPS, SQUARES)
-X_ENCODINGS = Encodings((*NARROW, F16, BF16), _SCALINGS)
-W_ENCODINGS = Encodings(NARROW, _SCALINGS, has_microscaled=True)
 K_MULTIPLE = ALIGNMENT = 16  # of x and w, whose k is contiguous
 
 _MOST_QUANTISED_ROWS = 2
@@ -39,20 +35,8 @@ _PREFETCHED = 1024  # bytes of each row, while the kernel before ends
 
 def obstacle(product: Multiplication, capability: tuple[int, int]) -> str | None:
     """Why the kernel cannot compute this product, dense or grouped, whatever its layout."""
-    if capability < (8, 0):
-        return "the few-row kernel needs compute capability 8.0"
-    has_float64 = any(view.dtype is F64 for view in (product.d, *product.epilogue.terms.values()))
-    sums_overflow = (
-        product.dtype is I8 and not product.has_coarse_blocks and product.k >= INT8_SUM_LIMIT
-    )
-    if product.d.dtype is I32 or has_float64 or sums_overflow:
-        return "the few-row kernel computes in float32"
-    for factor, encodings in ((product.b, W_ENCODINGS), (product.a, X_ENCODINGS)):
-        if not encodings.takes(factor.multiplied_as):
-            return f"the few-row kernel takes no {factor.multiplied_as}"
-    if not product.k:
-        return "the weight is empty"
-    return microscales.obstacle(product, "the few-row kernel")
+    kernel = "the few-row kernel"
+    return shared_obstacle(product, capability, kernel) or microscales.obstacle(product, kernel)
 
 
 def can_quantise(product: Multiplication) -> bool:

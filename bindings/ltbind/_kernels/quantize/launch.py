@@ -92,6 +92,14 @@ def add_measurement(builder: Builder, x: View) -> View:
     return largest
 
 
+def add_scale_of_nothing(builder: Builder, scale: View | None, given: View | None) -> None:
+    """For an empty x: the given scale, or else 1."""
+    if scale and given:
+        convert(builder, scale, given.broadcast(scale.shape))
+    elif scale:
+        elementwise.fill(builder, scale, F32.one)
+
+
 def add_quantizer(
     builder: Builder,
     x: View,
@@ -108,10 +116,7 @@ def add_quantizer(
     """
     check_encoding(Encoding(values.dtype, (mode,)))
     if not x.size:
-        if scale and given:
-            convert(builder, scale, given.broadcast(scale.shape))
-        elif scale:
-            elementwise.fill(builder, scale, F32.one)
+        add_scale_of_nothing(builder, scale, given)
         return
 
     *batch_shape, rows, k = x.shape if len(x.shape) >= 2 else (1, *x.shape)

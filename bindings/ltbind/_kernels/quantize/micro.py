@@ -4,11 +4,16 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ltbind._binding.library.errors import UnsupportedError
-from ltbind._formats.elements import E2M1, F32, F64, U8, Element
+from ltbind._formats.elements import E2M1, F64, U8, Element
 from ltbind._formats.encodings import MICRO_ELEMENTS, Encoding
 from ltbind._formats.scalings import MX, NV, TENSOR, Scaling
-from ltbind._kernels.finish.launch import convert
-from ltbind._kernels.quantize.launch import Phase, add_measurement, load_defines, reshaped
+from ltbind._kernels.quantize.launch import (
+    Phase,
+    add_measurement,
+    add_scale_of_nothing,
+    load_defines,
+    reshaped,
+)
 from ltbind._kernels.quantize.tiling import (
     SPAN,
     SQUARE_SIDE,
@@ -19,7 +24,6 @@ from ltbind._kernels.quantize.tiling import (
 )
 from ltbind._runtime.arrays.views import Shape, View, ceil_div, round_up
 from ltbind._runtime.jit.launch import Defines, Kernel
-from ltbind._runtime.plan import elementwise
 from ltbind._runtime.plan.builder import Builder
 from ltbind._runtime.plan.walk import WARP_SIZE
 
@@ -74,10 +78,7 @@ def add_micro_quantizer(
     if given and mode is NV:
         given = given.laid_out((), ())
     if not x.size:
-        if whole and given:
-            convert(builder, whole, given.broadcast(whole.shape))
-        elif whole:
-            elementwise.fill(builder, whole, F32.one)
+        add_scale_of_nothing(builder, whole, given)
         return
 
     x, given = _with_three_axes(builder, x, given, mode)

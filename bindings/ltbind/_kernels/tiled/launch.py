@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ltbind._formats.elements import BF16, F16, F32, F64, I8, I32, I64, NARROW
-from ltbind._formats.encodings import Encodings
-from ltbind._formats.scalings import SQUARES, STRIPS, TENSOR, VECTOR
+from ltbind._formats.elements import F32, I64
+from ltbind._formats.scalings import SQUARES
 from ltbind._kernels import microscales, tensor_maps
 from ltbind._kernels.epilogue import TERMS, activation_number, code_of, epilogue_struct
-from ltbind._kernels.multiplication import INT8_SUM_LIMIT, Multiplication
+from ltbind._kernels.multiplication import Multiplication
+from ltbind._kernels.operands import W_ENCODINGS, X_ENCODINGS, shared_obstacle
 from ltbind._kernels.scales import scale_layout
 from ltbind._kernels.shared_memory import shared_limit
 from ltbind._kernels.tensor_maps import TensorMap
@@ -27,9 +27,6 @@ from ltbind._runtime.plan import elementwise
 from ltbind._runtime.plan.builder import Builder
 from ltbind._runtime.plan.scalars import BOTH, Scalars
 
-_SCALINGS = (TENSOR, VECTOR, STRIPS, SQUARES)
-X_ENCODINGS = Encodings((*NARROW, F16, BF16), _SCALINGS)
-W_ENCODINGS = Encodings(NARROW, _SCALINGS, has_microscaled=True)
 K_MULTIPLE = ALIGNMENT = 16  # of x and w, whose k is contiguous
 
 _X_ROW_BYTES = 128  # of a box
@@ -39,19 +36,8 @@ _INDEX_LIMIT = 1 << 31  # the kernel counts tiles, and finds a batch's scales, i
 
 def obstacle(product: Multiplication, capability: tuple[int, int]) -> str | None:
     """Why the kernel cannot compute this product, dense or grouped, whatever its layout."""
-    if capability < (8, 0):
-        return "the tiled kernel needs compute capability 8.0"
-    has_float64 = any(view.dtype is F64 for view in (product.d, *product.epilogue.terms.values()))
-    sums_overflow = (
-        product.dtype is I8 and not product.has_coarse_blocks and product.k >= INT8_SUM_LIMIT
-    )
-    if product.d.dtype is I32 or has_float64 or sums_overflow:
-        return "the tiled kernel computes in float32"
-    for factor, encodings in ((product.b, W_ENCODINGS), (product.a, X_ENCODINGS)):
-        if not encodings.takes(factor.multiplied_as):
-            return f"the tiled kernel takes no {factor.multiplied_as}"
-    if not product.k:
-        return "the weight is empty"
+    if why := shared_obstacle(product, capability, "the tiled kernel"):
+        return why
     scale = product.b.coarse.scale
     if scale and scale.span.last - scale.span.first >= _INDEX_LIMIT:
         return "the weight's scales lie 2 GiB apart"

@@ -18,13 +18,7 @@ from ltbind._runtime.arrays.views import round_up
 from ltbind._runtime.plan.builder import Builder
 
 _TITLE = "ltbind's few-row kernel"
-_NEEDS = Needs(
-    "the few-row kernel",
-    k_multiple=kernel.K_MULTIPLE,
-    alignment=kernel.ALIGNMENT,
-    a_k_major=True,
-    b_k_major=True,
-)
+_NEEDS = Needs.along_k("the few-row kernel", kernel.K_MULTIPLE)
 
 # The most rows for the kernel, as measured. Where the library would need a wider copy of the
 # weight, and the tiled kernel has only its portable form, it wins for longer.

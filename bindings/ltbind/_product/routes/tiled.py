@@ -20,13 +20,7 @@ from ltbind._product.rules import first
 from ltbind._runtime.device import rehearsal
 from ltbind._runtime.plan.builder import Builder
 
-_NEEDS = Needs(
-    "the tiled kernel",
-    k_multiple=kernel.K_MULTIPLE,
-    alignment=kernel.ALIGNMENT,
-    a_k_major=True,
-    b_k_major=True,
-)
+_NEEDS = Needs.along_k("the tiled kernel", kernel.K_MULTIPLE)
 
 # The most rows for the kernel, as measured on Hopper. Those of its portable form come from that
 # form's time there, against bfloat16 that is held to the same instructions.
